@@ -1,0 +1,86 @@
+"""Argument checks whose errors name the argument, the cause and the remedy."""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """Return `value` as an `int`, if it is a whole number of at least `minimum`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(f"`{name}` must be a Python integer, but it is {value!r}.") from None
+    if number < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, but it is {number}.")
+    return number
+
+
+def positive_number(name: str, value: Any) -> float:
+    """Return `value` as a `float`, if it is finite and above zero."""
+    number = float(value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"`{name}` must be positive and finite, but it is {number}.")
+    return number
+
+
+def as_float(values: ArrayLike) -> Float[Array, "..."]:
+    """Return a float32 array, or a float64 one if that is what the caller passed."""
+    array = jnp.asarray(values)
+    if jnp.iscomplexobj(array):
+        raise ValueError("Complex values are not supported. Pass the real and imaginary parts separately.")
+    keep = array.dtype == jnp.float64 and not jax.typeof(array).weak_type
+    return array.astype(jnp.float64 if keep else jnp.float32)
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, so that its values cannot be read."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def check_shape(name: str, values: Any, shape: tuple[int, ...]) -> None:
+    """Raise unless `values` has exactly this shape."""
+    actual = jnp.shape(values)
+    if actual == shape:
+        return
+    if len(actual) > len(shape) and actual[-len(shape) :] == shape:
+        remedy = "Use `jax.vmap` for a batch."
+    else:
+        remedy = "Check that it belongs to the same grid or geometry, with its axes in the same order."
+    raise ValueError(f"`{name}` has shape {actual}, but shape {shape} is needed. {remedy}")
+
+
+def is_nonnegative(values: ArrayLike) -> Bool[Array, "..."]:
+    """Which values are finite and not negative."""
+    values = jnp.asarray(values)
+    return (values >= 0) & jnp.isfinite(values)
+
+
+@jax.jit
+def all_nonnegative(*arrays: ArrayLike) -> Bool[Array, ""]:
+    """Whether every value is finite and not negative."""
+    return jnp.stack([is_nonnegative(values).all() for values in arrays]).all()
+
+
+def check_nonnegative(name: str, values: ArrayLike, remedy: str) -> None:
+    """Raise if concrete `values` hold a negative, NaN or infinite entry."""
+    if is_traced(values):
+        return
+    array = np.asarray(values)
+    # Two reductions, with no temporary the size of a sinogram. NaN fails both comparisons.
+    if array.size == 0 or (array.min() >= 0 and array.max() < math.inf):
+        return
+    faults = {"NaN": np.isnan(array), "infinite": np.isinf(array), "negative": array < 0}
+    cause, mask = next((cause, mask) for cause, mask in faults.items() if mask.any())
+    if array.ndim == 0:
+        raise ValueError(f"`{name}` is {cause}. {remedy}")
+    first = tuple(int(i) for i in np.unravel_index(mask.argmax(), array.shape))
+    raise ValueError(
+        f"`{name}` is {cause} in {mask.sum()} of {array.size} entries, first at {first}. {remedy}"
+    )

@@ -1,0 +1,113 @@
+"""What a solver may ask of a model."""
+
+import abc
+import math
+from typing import Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape
+from jaxpet.operators import LinearOperator
+
+
+class Model(eqx.Module):
+    """Expected counts `factors * operator(image) + background`. It holds no counts."""
+
+    operator: LinearOperator
+    factors: Float[Array, "..."]
+    background: Float[Array, "..."]
+
+    def mean(self, image: ArrayLike) -> Float[Array, "..."]:
+        """The expected counts."""
+        trues = self.project(image)
+        return trues + _like(self.background, trues)
+
+    def project(self, image: ArrayLike) -> Float[Array, "..."]:
+        """The expected counts without the background: the model's linear part."""
+        check_shape("image", image, self.operator.in_shape)
+        projection = self.operator(image)
+        return _like(self.factors, projection) * projection
+
+    def backproject(self, values: ArrayLike) -> Float[Array, "..."]:
+        """The adjoint of `project`."""
+        check_shape("values", values, self.operator.out_shape)
+        values = as_float(values)
+        return self.operator.T(_like(self.factors, values) * values)
+
+    @abc.abstractmethod
+    def sensitivity(self, dtype: jnp.dtype | type = jnp.float32) -> Float[Array, "..."]:
+        """The expected counts from a unit of activity in each voxel."""
+
+    @abc.abstractmethod
+    def log_likelihood(
+        self, counts: ArrayLike, image: ArrayLike, mean: Float[Array, "..."] | None = None
+    ) -> Float[Array, ""]:
+        """The log-likelihood of an image. Passing its `mean` saves the projection."""
+
+    @abc.abstractmethod
+    def total_background(self) -> Float[Array, ""]:
+        """The expected counts from an empty image."""
+
+    def field_of_view(self) -> Bool[Array, "..."]:
+        """Where an image can be reconstructed. It broadcasts to the image's shape."""
+        return self.operator.field_of_view()
+
+    def is_valid(self) -> Bool[Array, ""]:
+        """Whether the values are usable. Construction cannot check traced ones."""
+        return all_nonnegative(self.factors, self.background)
+
+    @property
+    def views(self) -> int:
+        """The length of the data axis that subsets split."""
+        return self.operator.out_shape[self.operator.view_axis]
+
+    def subset(self, index: int | Int[Array, ""], count: int) -> Self:
+        """The model of views `index::count`, where `index` may be traced.
+
+        All subsets have one shape: a shorter one ends with a view that expects no counts.
+        """
+        views = jnp.minimum(self._subset_views(index, count), self.views - 1)
+        parts = (self.subset_of(self.factors, index, count), self.subset_of(self.background, index, count))
+        return eqx.tree_at(
+            lambda model: (model.operator, model.factors, model.background),
+            self,
+            (self.operator.take_views(views), *parts),
+        )
+
+    def subset_of(self, data: ArrayLike, index: int | Int[Array, ""], count: int) -> Array:
+        """The part of counts, or of anything that broadcasts to them, that matches `subset(index, count)`."""
+        axis, views = self.operator.view_axis, self._subset_views(index, count)
+        data = _with_rank(jnp.asarray(data), len(self.operator.out_shape))
+        if data.shape[axis] > 1:
+            data = jnp.take(data, views, axis=axis, mode="clip")
+        if self.views % count == 0:
+            return data
+        exists = (views < self.views).reshape(-1, *(1,) * (-axis - 1))
+        return jnp.where(_with_rank(exists, data.ndim), data, jnp.zeros((), data.dtype))
+
+    def _subset_views(self, index: int | Int[Array, ""], count: int) -> Int[Array, " view"]:
+        return index + count * jnp.arange(math.ceil(self.views / count), dtype=jnp.int32)
+
+
+def per_bin(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Float[Array, "..."]:
+    """Check factors or a background, and keep them as small as they were given."""
+    given = jnp.shape(values)
+    if len(given) > len(shape) or any(
+        n not in (1, m) for n, m in zip(given[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"`{name}` has shape {given}, which does not broadcast to the data's shape {shape}. "
+            "Give one number, or an array from the same geometry."
+        )
+    check_nonnegative(name, values, "Give finite values of at least 0; a dead bin has a factor of 0.")
+    return jnp.asarray(values, float) if isinstance(values, int | float) else as_float(values)
+
+
+def _with_rank(values: Array, rank: int) -> Array:
+    return values.reshape((1,) * (rank - values.ndim) + values.shape)
+
+
+def _like(values: Array, other: Array) -> Array:
+    return _with_rank(values, other.ndim).astype(other.dtype)

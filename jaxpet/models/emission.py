@@ -1,0 +1,85 @@
+"""The model of a binned emission scan."""
+
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxpet._checks import check_nonnegative, is_traced
+from jaxpet.models.base import Model, per_bin
+from jaxpet.models.likelihood import log_likelihood
+from jaxpet.models.poisson import sample_poisson
+from jaxpet.operators import LinearOperator
+
+
+class EmissionModel(Model):
+    """Poisson counts with mean `factors * operator(image) + background`.
+
+    Args:
+        operator: A projector, perhaps composed with a resolution model: `A @ GaussianBlur(...)`.
+        factors: The product of attenuation factors, efficiencies and any calibration.
+        background: Expected randoms and scatter, in counts.
+
+    Factors and background broadcast to the operator's output, so they need no time-of-flight axis.
+    """
+
+    def __init__(
+        self, operator: LinearOperator, factors: ArrayLike = 1.0, background: ArrayLike = 0.0
+    ) -> None:
+        if not isinstance(operator, LinearOperator):
+            raise TypeError(
+                f"`operator` is a {type(operator).__name__}, not an operator. "
+                "Use `projector(geometry, grid)` or `MatrixOperator(matrix)`."
+            )
+        self.operator = operator
+        self.factors = per_bin("factors", factors, operator.out_shape)
+        self.background = per_bin("background", background, operator.out_shape)
+
+    def sensitivity(self, dtype: jnp.dtype | type = jnp.float32) -> Float[Array, "..."]:
+        return self.backproject(jnp.ones(self.operator.out_shape, dtype))
+
+    def log_likelihood(
+        self, counts: ArrayLike, image: ArrayLike, mean: Float[Array, "..."] | None = None
+    ) -> Float[Array, ""]:
+        return log_likelihood(counts, self.mean(image) if mean is None else mean)
+
+    def total_background(self) -> Float[Array, ""]:
+        return self.background.sum() * (math.prod(self.operator.out_shape) / max(1, self.background.size))
+
+    def sample(self, key: PRNGKeyArray, image: ArrayLike) -> Float[Array, "..."]:
+        """Draw the counts of one scan: whole numbers, in the image's float type."""
+        check_nonnegative("image", image, "Activity must be finite and at least 0.")
+        return sample_poisson(key, self.mean(image))
+
+    def with_total_counts(
+        self, total: ArrayLike, image: ArrayLike, background_fraction: float | None = None
+    ) -> "EmissionModel":
+        """Rescale the scan so that `image` is expected to give `total` counts, background included.
+
+        Factors and background scale together, as with a longer or shorter scan. With `background_fraction`,
+        that share of the total is background instead: of the present shape, or uniform if there is none.
+        """
+        check_nonnegative("total", total, "Give the expected number of counts.")
+        check_nonnegative("image", image, "Activity must be finite and at least 0.")
+        trues, background, shape = self.project(image).sum(), self.total_background(), self.background
+        total = jnp.asarray(total, trues.dtype)
+        background = background.astype(trues.dtype)
+        if not is_traced(trues) and trues == 0:
+            raise ValueError("`image` gives no counts in this model. Put activity inside the field of view.")
+        if background_fraction is None:
+            factor_scale = background_scale = total / (trues + background)
+        elif not is_traced(background_fraction) and not 0 <= background_fraction < 1:
+            raise ValueError(
+                f"`background_fraction` must be at least 0 and below 1, not {background_fraction}."
+            )
+        else:
+            shape = jnp.where(background > 0, shape, 1)
+            background = jnp.where(background > 0, background, float(math.prod(self.operator.out_shape)))
+            factor_scale = total * (1 - background_fraction) / trues
+            background_scale = total * background_fraction / background
+        scaled = (
+            self.factors.astype(trues.dtype) * factor_scale,
+            shape.astype(trues.dtype) * background_scale,
+        )
+        return eqx.tree_at(lambda model: (model.factors, model.background), self, scaled)

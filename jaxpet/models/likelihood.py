@@ -1,0 +1,50 @@
+"""How well expected counts explain Poisson counts."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxpet._checks import as_float, check_shape
+
+# Expected counts have no unit, so this floor does not depend on the operator's scale.
+# Its square is still a normal float32, which keeps second derivatives finite.
+_SMALLEST_MEAN = 1e-15
+
+
+def floored(mean: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Expected counts that are safe to divide by, or to take the logarithm of."""
+    return jnp.where(mean > 0, jnp.maximum(mean, _SMALLEST_MEAN), 1)
+
+
+def count_ratio(counts: Float[Array, "..."], mean: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`counts / mean`, and 0 where nothing is expected."""
+    return jnp.where(mean > 0, counts / floored(mean), 0)
+
+
+def kl_terms(a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`a log(a / b) - a + b` for `a >= 0` and `b > 0`, without cancellation where the two are close."""
+    a_or_b = jnp.where(a > 0, a, b)
+    v = (a_or_b - b) / (a_or_b + b)
+    # log(a / b) = 2 atanh(v), whose first term cancels against b - a.
+    series = v * (a_or_b - b) + 2 * a_or_b * v**3 * sum(v ** (2 * k) / (2 * k + 3) for k in range(7))
+    direct = a_or_b * jnp.log(a_or_b / b) - a_or_b + b
+    return jnp.where(a > 0, jnp.where(jnp.abs(v) < 0.1, series, direct), b)
+
+
+def deviance(counts: ArrayLike, mean: ArrayLike) -> Float[Array, ""]:
+    """The Poisson deviance `2 sum(y log(y / mean) - y + mean)`.
+
+    A bin with counts but a mean of 0 would make it infinite, and is left out.
+    """
+    mean = as_float(mean)
+    check_shape("counts", counts, mean.shape)
+    counts = jnp.asarray(counts).astype(mean.dtype)
+    terms = jnp.where(mean > 0, kl_terms(counts, floored(mean)), 0)
+    return 2 * jnp.where(counts > 0, terms, mean).sum()
+
+
+def log_likelihood(counts: ArrayLike, mean: ArrayLike) -> Float[Array, ""]:
+    """The Poisson log-likelihood, counted from that of a perfect fit: `-deviance / 2`.
+
+    Without that constant, float32 could not resolve its changes at clinical count levels.
+    """
+    return -deviance(counts, mean) / 2

@@ -1,0 +1,94 @@
+"""A user's own system matrix."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jaxtyping import Array, Float, Int
+
+from jaxpet._checks import is_traced
+from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.primitive import apply_kernels
+from jaxpet.operators.sparse import SparseRows
+
+
+class MatrixOperator(LinearOperator):
+    """A dense or SciPy sparse matrix, with a row for each bin and a column for each voxel.
+
+    Args:
+        matrix: A 2D array, which may be traced, or any SciPy sparse matrix.
+        in_shape: The image's shape, flattened in C order into the columns. By default `(columns,)`.
+        out_shape: Likewise for the rows. Ordered subsets split its first axis.
+    """
+
+    matrix: Float[Array, "row column"] | tuple[SparseRows, SparseRows]
+    shapes: tuple[Shape, Shape] = eqx.field(static=True)
+
+    def __init__(
+        self, matrix: Any, in_shape: Sequence[int] | None = None, out_shape: Sequence[int] | None = None
+    ) -> None:
+        is_sparse = scipy.sparse.issparse(matrix)
+        matrix = scipy.sparse.csr_array(matrix) if is_sparse else jnp.asarray(matrix)
+        if matrix.ndim != 2:
+            raise ValueError(
+                f"`matrix` has shape {matrix.shape}. Reshape it to (bins, voxels), "
+                "and give `in_shape` and `out_shape`."
+            )
+        entries = matrix.data if is_sparse else matrix
+        if not is_traced(entries) and not (np.isrealobj(entries) and np.isfinite(np.asarray(entries)).all()):
+            raise ValueError("`matrix` has NaN, infinite or complex entries. Replace them with real numbers.")
+        rows, columns = matrix.shape
+        self.shapes = (
+            _unflattened("in_shape", in_shape, columns),
+            _unflattened("out_shape", out_shape, rows),
+        )
+        self.matrix = (SparseRows.of(matrix), SparseRows.of(matrix.T)) if is_sparse else matrix
+
+    @property
+    def in_shape(self) -> Shape:
+        return self.shapes[0]
+
+    @property
+    def out_shape(self) -> Shape:
+        return self.shapes[1]
+
+    def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
+        if isinstance(self.matrix, tuple):
+            y = apply_kernels(
+                _SparseKernels(), self.matrix, x.ravel(), (math.prod(self.out_shape),), adjoint=False
+            )
+        else:
+            y = jnp.matmul(self.matrix.astype(x.dtype), x.ravel(), precision=jax.lax.Precision.HIGHEST)
+        return y.reshape(self.out_shape)
+
+    def take_views(self, views: Int[Array, " view"]) -> LinearOperator:
+        if isinstance(self.matrix, tuple):
+            return super().take_views(views)
+        columns = self.matrix.shape[1]
+        rows = self.matrix.reshape(self.out_shape[0], -1, columns)[views].reshape(-1, columns)
+        return MatrixOperator(rows, self.in_shape, (len(views), *self.out_shape[1:]))
+
+
+@dataclass(frozen=True)
+class _SparseKernels:
+    def forward(self, tables: tuple[SparseRows, SparseRows], x: Array) -> Array:
+        return tables[0].times(x)
+
+    def adjoint(self, tables: tuple[SparseRows, SparseRows], y: Array) -> Array:
+        return tables[1].times(y)
+
+
+def _unflattened(name: str, shape: Sequence[int] | None, size: int) -> Shape:
+    if shape is None:
+        return (size,)
+    if math.prod(shape) != size:
+        raise ValueError(
+            f"`{name}={tuple(shape)}` has {math.prod(shape)} entries, but the matrix has {size} there."
+        )
+    return tuple(map(int, shape))

@@ -1,0 +1,98 @@
+"""One JAX primitive for every linear map with a hand-written adjoint.
+
+This is the only file that touches low-level JAX. `custom_vjp` has no forward mode, `linear_call` no vmap
+and `custom_vmap` no reverse mode; a primitive has them all.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Float, PyTree
+
+
+class Kernels(Protocol):
+    """A linear map and its adjoint on arrays with a last batch axis.
+
+    It must hash and compare by value, or every call retraces. Arrays go in `tables`.
+    """
+
+    def forward(self, tables: Any, x: Float[Array, "*in batch"], /) -> Float[Array, "*out batch"]: ...
+
+    def adjoint(self, tables: Any, y: Float[Array, "*out batch"], /) -> Float[Array, "*in batch"]: ...
+
+
+def apply_kernels(
+    kernels: Kernels,
+    tables: PyTree[Array],
+    x: Float[Array, "..."],
+    out_shape: tuple[int, ...],
+    *,
+    adjoint: bool,
+) -> Float[Array, "..."]:
+    """Apply one of the kernels, with every vmap axis of `x` folded into its batch axis."""
+    leaves, tree = jax.tree.flatten(tables)
+    leaves = [leaf.astype(x.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf for leaf in leaves]
+    shapes = (x.shape, out_shape)
+    return _linear.bind(x[..., None], *leaves, kernels=kernels, tree=tree, shapes=shapes, adjoint=adjoint)[
+        ..., 0
+    ]
+
+
+def _run(x: Array, *leaves: Array, kernels: Kernels, tree: Any, shapes: Any, adjoint: bool) -> Array:
+    if x.size == 0 or 0 in shapes[1]:
+        return jnp.zeros_like(x, shape=(*shapes[1], x.shape[-1]))
+    return (kernels.adjoint if adjoint else kernels.forward)(jax.tree.unflatten(tree, leaves), x)
+
+
+def _abstract(x: Any, *_: Any, shapes: Any, **__: Any) -> Any:
+    return jax.core.ShapedArray((*shapes[1], x.shape[-1]), x.dtype)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
+    (x, *leaves), (x_dot, *leaves_dot) = primals, tangents
+    terms = [] if isinstance(x_dot, ad.Zero) else [_linear.bind(x_dot, *leaves, **params)]
+    moving = {i: dot for i, dot in enumerate(leaves_dot) if not isinstance(dot, ad.Zero)}
+    if moving:
+
+        def of_tables(changed: dict[int, Array]) -> Array:
+            return _run(x, *(changed.get(i, leaf) for i, leaf in enumerate(leaves)), **params)
+
+        terms.append(jax.jvp(of_tables, ({i: leaves[i] for i in moving},), (moving,))[1])
+    return _linear.bind(*primals, **params), functools.reduce(jnp.add, terms)
+
+
+def _transpose(
+    cotangent: Any, _: Any, *leaves: Array, shapes: Any, adjoint: bool, **params: Any
+) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * (1 + len(leaves))
+    result = _linear.bind(cotangent, *leaves, shapes=shapes[::-1], adjoint=not adjoint, **params)
+    return [result, *(None for _ in leaves)]
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[Array, int]:
+    if axes[0] is not None and all(axis is None for axis in axes[1:]):
+        x = jnp.moveaxis(operands[0], axes[0], -2)
+        y = _linear.bind(jax.lax.collapse(x, x.ndim - 2), *operands[1:], **params)
+        return y.reshape(*y.shape[:-1], *x.shape[-2:]), y.ndim - 1
+
+    # Members with their own tables share no work.
+    def member(own: dict[int, Array]) -> Array:
+        return _linear.bind(*(own.get(i, operand) for i, operand in enumerate(operands)), **params)
+
+    mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+    return jax.lax.map(member, mapped), 0
+
+
+_linear = Primitive("jaxpet_linear")
+_linear.def_impl(jax.jit(_run, static_argnames=("kernels", "tree", "shapes", "adjoint")))
+_linear.def_abstract_eval(_abstract)
+mlir.register_lowering(_linear, mlir.lower_fun(_run, multiple_results=False))
+ad.primitive_jvps[_linear] = _jvp
+ad.primitive_transposes[_linear] = _transpose
+batching.primitive_batchers[_linear] = _batch
