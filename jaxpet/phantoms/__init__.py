@@ -1,0 +1,8 @@
+"""Known objects, with their activity, attenuation and regions."""
+
+from jaxpet.phantoms.head import brain
+from jaxpet.phantoms.phantom import Phantom
+from jaxpet.phantoms.quality import nema, rods
+from jaxpet.phantoms.textbook import shepp_logan
+
+__all__ = ["Phantom", "brain", "nema", "rods", "shepp_logan"]

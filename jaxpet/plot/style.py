@@ -1,0 +1,64 @@
+"""What the plots share: the figure, the colour scale and the look of a line plot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+
+from jaxpet._checks import positive_number
+
+
+class _ShownOnce(Figure):
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        # A notebook shows a cell's value, and then every figure that is still open.
+        if "inline" in matplotlib.get_backend():
+            plt.close(self)
+        return {}
+
+
+def panels(
+    rows: int, columns: int, size: tuple[float, float], layout: str = "constrained", **options: Any
+) -> tuple[Figure, np.ndarray]:
+    """A figure of `size` inches and its 2D array of axes. `options` go to `Figure.subplots`."""
+    figure = plt.figure(figsize=size, layout=layout, FigureClass=_ShownOnce)
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def tidy(axes: Axes, xlabel: str, ylabel: str) -> None:
+    """Label a line plot, and give it a light grid in place of a box."""
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+class ColourScale:
+    """One scale for several pictures: from 0, or symmetric about 0 if they are clearly signed.
+
+    A few outliers, as at the edge of a noisy reconstruction, do not set its top. The bar's arrows mark them.
+    """
+
+    def __init__(self, pictures: Sequence[np.ndarray], vmax: float | None, cmap: str | None) -> None:
+        finite = [picture[np.isfinite(picture) & (picture != 0)] for picture in pictures]
+        finite = [values for values in finite if values.size] or [np.zeros(1)]
+        low = min(np.quantile(values, 0.002, method="lower") for values in finite)
+        high = max(np.quantile(values, 0.998, method="higher") for values in finite)
+        signed = -low > 0.25 * high
+        top = float(max(high, -low) or 1) if vmax is None else positive_number("vmax", vmax)
+        self.norm = Normalize(-top if signed else 0, top)
+        colours = matplotlib.colormaps[cmap or ("RdBu_r" if signed else "inferno")]
+        self.cmap = colours.with_extremes(bad="limegreen")
+        under = any(values.min() < self.norm.vmin for values in finite)
+        over = any(values.max() > top for values in finite)
+        self.extend = ("neither", "min", "max", "both")[under + 2 * over]
+
+    def add_bar(self, figure: Figure, axes: Sequence[Axes]) -> None:
+        bar = figure.colorbar(
+            ScalarMappable(self.norm, self.cmap), ax=list(axes), extend=self.extend, pad=0.02
+        )
+        bar.ax.tick_params(labelsize="small")
