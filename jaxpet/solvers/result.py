@@ -17,6 +17,10 @@ class Status(enum.IntEnum):
     """The run overflowed, or the operator has negative entries. The image is 0."""
     ITERATION_LIMIT = 3
     """The iterations ran out before the stopping rule was met."""
+    INFEASIBLE = 4
+    """No image meets the bound of `maxent`. The image is that of maximum likelihood."""
+    STALLED = 5
+    """Rounding stopped the progress before the stopping rule was met. Use float64."""
 
 
 class Reconstruction(eqx.Module):

@@ -1,0 +1,28 @@
+"""Constrained maximum entropy: the solver, and the problem's Lagrangian and dual."""
+
+from jaxpet.solvers.maximum_entropy.bound import expected_deviance
+from jaxpet.solvers.maximum_entropy.problem import (
+    Point,
+    Problem,
+    dual,
+    lagrangian,
+    on_edge,
+    optimality,
+    relative_entropy,
+)
+from jaxpet.solvers.maximum_entropy.solve import MaxEntReconstruction, MaxEntWarning, Regime, maxent
+
+__all__ = [
+    "MaxEntReconstruction",
+    "MaxEntWarning",
+    "Point",
+    "Problem",
+    "Regime",
+    "dual",
+    "expected_deviance",
+    "lagrangian",
+    "maxent",
+    "on_edge",
+    "optimality",
+    "relative_entropy",
+]
