@@ -1,0 +1,5 @@
+"""Line integrals through an image."""
+
+from jaxpet.projectors.factory import projector
+
+__all__ = ["projector"]

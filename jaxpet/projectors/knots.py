@@ -1,0 +1,60 @@
+"""Stage two of the sinogram projector: how many knots a geometry needs, and the table from knots to planes.
+
+At a given fraction of the way from start to end, every line of a plane has the same z. So one sparse
+matrix interpolates in z and sums over knots for all lines.
+"""
+
+import math
+
+import numpy as np
+import scipy.sparse
+from jaxtyping import Float
+
+# Relative L2 errors against Joseph's method that the number of knots aims for, with a margin below
+# the documented 2e-2 and 1e-3.
+_POINT_ERROR = 1.5e-2
+_NOISE_ERROR = 6e-4
+
+
+def knots_per_line(climb: Float[np.ndarray, " plane"], steps: float) -> float:
+    """The knots over a whole line for planes that climb so many voxels, with `steps` steps in a typical bin.
+
+    A voxel's weight along a line is a tent, and knots `m` voxels of climb apart cut its three corners: that
+    leaves a relative error of `sqrt(m^3 / 10)`. A point may lie on any slope. Noise meets all planes, and
+    its error averages over the steps.
+    """
+    slopes = np.linspace(0, 1, 101)
+    spread = np.interp(slopes, np.linspace(0, 1, len(climb)), np.sort(np.abs(climb))) ** 3
+    worst = max(spread.mean(), spread[-1] / 4)
+    return max(worst / 10 / _POINT_ERROR**2, spread.mean() / 10 * 0.2 / steps / _NOISE_ERROR**2) ** (1 / 3)
+
+
+def place_knots(first: float, last: float, per_line: float) -> Float[np.ndarray, " knot"]:
+    """Even fractions of a line that cover `first` to `last`.
+
+    One lies at the midpoint, where all planes through a central voxel have their corners.
+    """
+    per_line = max(per_line, 1 / max(abs(first - 0.5), abs(last - 0.5)))
+    low = math.floor((first - 0.5) * per_line)
+    return 0.5 + np.arange(low, max(low + 1, math.ceil((last - 0.5) * per_line)) + 1) / per_line
+
+
+def axial_table(
+    start: Float[np.ndarray, " plane"],
+    end: Float[np.ndarray, " plane"],
+    knots: Float[np.ndarray, " knot"],
+    slices: int,
+    depth: int,
+) -> scipy.sparse.csr_array:
+    """The matrix from `(knot, depth)` to planes, for ends in voxel numbers and columns padded to `depth`."""
+    # Rounding must not let a plane through a slice's centre touch the next slice.
+    z = np.round(start[:, None] + (end - start)[:, None] * knots, 9)[..., None]
+    near = np.floor(z).astype(np.int32) + np.arange(2, dtype=np.int32)
+    weight = np.where((near >= 0) & (near < slices), 1 - np.abs(z - near), 0)
+    column = near.clip(0, slices - 1) + depth * np.arange(len(knots), dtype=np.int32)[:, None]
+    first_entry = np.arange(len(start) + 1) * 2 * len(knots)
+    table = scipy.sparse.csr_array(
+        (weight.ravel(), column.ravel(), first_entry), (len(start), len(knots) * depth)
+    )
+    table.eliminate_zeros()
+    return table
