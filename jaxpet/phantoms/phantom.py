@@ -91,7 +91,7 @@ def render(
 
 
 def _sample_offsets(sides: Field, voxel: Field) -> Float[np.ndarray, "3 sample"]:
-    """Points spread through a voxel, no two at the same position on any axis, so flat faces are placed finely."""
+    """Points spread through a voxel. No two share a coordinate, so flat faces are placed finely."""
     per_mm = 4 if len(sides) == 2 else 1.4
     count = int(np.clip(math.prod((sides * per_mm).tolist()), 8, 256))
     steps = np.array([math.sqrt(2), (1 + math.sqrt(5)) / 2, 1 / count])

@@ -91,7 +91,7 @@ def _sector(angle: float, diameter: float, radius: float) -> Solid:
     room = 0.97 * radius - diameter / 2
     if room < tip:
         raise ValueError(
-            f"A rod of {diameter:g} mm does not fit `radius_mm={radius:g}`. Use thinner rods or a larger radius."
+            f"A rod of {diameter:g} mm does not fit `radius_mm={radius:g}`. Use thinner rods, or enlarge it."
         )
     side = math.sqrt(room**2 - tip**2 / 4) - tip * math.sqrt(3) / 2
     last_row = side // pitch

@@ -20,7 +20,7 @@ class Solid(NamedTuple):
 
 
 def ellipsoid(center: Triple, radii: Triple, turn_deg: float = 0.0) -> Solid:
-    """An ellipsoid turned about z, from +x towards +y. Its depth is exact to first order, and for a sphere."""
+    """An ellipsoid turned about z, from +x towards +y. Its depth is exact to first order."""
     cos, sin = math.cos(math.radians(turn_deg)), math.sin(math.radians(turn_deg))
 
     def depth(z: Field, y: Field, x: Field) -> Field:

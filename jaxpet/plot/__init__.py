@@ -1,7 +1,8 @@
 """Pictures of images, sinograms and runs. Each function returns its Matplotlib figure."""
 
+from jaxpet.plot.decay import convergence
 from jaxpet.plot.histories import history
 from jaxpet.plot.images import compare, orthogonal
 from jaxpet.plot.sinograms import sinogram
 
-__all__ = ["compare", "history", "orthogonal", "sinogram"]
+__all__ = ["compare", "convergence", "history", "orthogonal", "sinogram"]

@@ -57,8 +57,8 @@ def _replicates(name: str, values: np.ndarray, batch: tuple[int, ...]) -> np.nda
     shape = values.shape[len(batch) :]
     if not shape or shape[0] == 0 or math.prod(shape[1:]) > _MOST_LINES:
         raise ValueError(
-            f"`{name}` has a history of shape {shape}, but 1 to {_MOST_LINES} numbers for each of one or more "
-            "iterations are needed. Record a summary, or show recorded images with `compare`."
+            f"`{name}` has a history of shape {shape}, but 1 to {_MOST_LINES} numbers for each of one or "
+            "more iterations are needed. Record a summary, or show recorded images with `compare`."
         )
     return values.reshape(math.prod(batch), shape[0], -1)
 
@@ -74,7 +74,7 @@ def _draw(panel: Axes, name: str, values: np.ndarray, colour: str) -> None:
 
 
 def _choose_scale(panel: Axes, values: np.ndarray) -> None:
-    """A logarithmic axis for values of one sign that span decades, as the first iterations often make them."""
+    """A logarithmic axis for values of one sign that span decades, as early iterations often do."""
     values = values[np.isfinite(values)]
     if values.size == 0 or np.abs(values).max() <= 30 * np.abs(values).min():
         return

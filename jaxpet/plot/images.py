@@ -64,7 +64,7 @@ def compare(
         panel.tick_params(labelleft=False)
     for panel in axes.flat[len(cells) :]:
         panel.set_axis_off()
-    scale.add_bar(figure, axes.flat)
+    scale.add_bar(figure, axes)
     return figure
 
 
@@ -89,13 +89,13 @@ def orthogonal(
         views, widths, height = [0, 1, 2], [wide, wide, tall], max(tall, slicer.grid.size_mm[0])
     per_mm = 1.1 * _PANEL_INCHES / max(*widths, height)
     size = (per_mm * sum(widths) + 0.8 * len(views) + 0.9, per_mm * height + 1.0)
-    figure, axes = panels(1, len(views), size, "compressed", width_ratios=widths)
+    figure, axes = panels(1, len(views), size, width_ratios=widths)
     pictures = [slicer.cut(arrays["image"], view) for view in views]
     scale = ColourScale(pictures, vmax, cmap)
     for panel, view, picture in zip(axes.flat, views, pictures, strict=True):
         slicer.draw(panel, picture, view, scale)
         panel.set_title("" if view is None else slicer.caption(view))
-    scale.add_bar(figure, axes.flat)
+    scale.add_bar(figure, axes)
     if title:
         figure.suptitle(title, parse_math=False)
     return figure

@@ -82,7 +82,7 @@ def sinogram(
         panel.set(xlabel=radial_axis.label, ylabel=axis.label, title=", ".join(caption))
         panel.invert_yaxis()
         panel.tick_params(labelsize="small")
-        scale.add_bar(figure, [panel])
+        scale.add_bar(figure, np.array([[panel]]))
     if title:
         figure.suptitle(title, parse_math=False)
     return figure

@@ -57,8 +57,8 @@ class ColourScale:
         over = any(values.max() > top for values in finite)
         self.extend = ("neither", "min", "max", "both")[under + 2 * over]
 
-    def add_bar(self, figure: Figure, axes: Sequence[Axes]) -> None:
-        bar = figure.colorbar(
-            ScalarMappable(self.norm, self.cmap), ax=list(axes), extend=self.extend, pad=0.02
-        )
+    def add_bar(self, figure: Figure, axes: np.ndarray) -> None:
+        """Draw the scale beside a 2D array of axes."""
+        colours = ScalarMappable(self.norm, self.cmap)
+        bar = figure.colorbar(colours, ax=axes, extend=self.extend, pad=0.02, aspect=22 * len(axes))
         bar.ax.tick_params(labelsize="small")
