@@ -68,7 +68,7 @@ def read_image(path: Path, position: str | None, stir_origin: bool) -> Image:
 
     with _opened(path) as file:
         grid, orientation, position = _place(file, position, stir_origin)
-        dtype = file.get_data_dtype()
+        dtype = np.dtype(file.get_data_dtype())
         if dtype.kind not in "iuf":
             raise ValueError(f"Voxels of type {dtype} are not supported. Save one real number in each.")
         size, needed = path.stat().st_size, math.prod(file.shape) * dtype.itemsize
@@ -104,7 +104,8 @@ def _place(file: "Nifti1Image", position: str | None, stir_origin: bool) -> _Pla
         )
     if noted := re.search(r"jaxpet position=(\w+)", str(header["descrip"])):
         position = position or noted[1]
-    affine = np.diag([*(ras_signs(position) * _MM_PER_UNIT[header.get_xyzt_units()[0]]), 1.0]) @ file.affine
+    mm = _MM_PER_UNIT[str(header.get_xyzt_units()[0])]
+    affine = np.diag([*(mm * ras_signs(position)), 1.0]) @ file.affine
     if not np.isfinite(affine).all() or np.linalg.det(affine) == 0:
         raise ValueError("The affine is singular or not finite. Repair the sform or qform.")
     orientation = io_orientation(affine)

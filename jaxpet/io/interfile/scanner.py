@@ -1,7 +1,7 @@
 """The keys that describe a scanner and its time-of-flight bins.
 
-STIR's keys hold a cylinder with even rings. Any other scanner is written as a table of positions, with none
-of STIR's keys for its size, so that STIR rejects the header and cannot take it for a cylinder.
+STIR's keys hold a cylinder with even rings. Any other scanner is written as a table of positions, under
+a `Scanner geometry` that STIR does not know, so that it rejects the header and cannot take it for a cylinder.
 """
 
 from decimal import Decimal
@@ -105,6 +105,7 @@ def scanner_keys(scanner: Scanner, radial_bins: int, arc_bin_mm: float | None) -
             else dict(zip(_CRYSTAL_YX, np.transpose(scanner.ring_yx_mm).tolist(), strict=True))
         )
         return {
+            _SHAPE: "jaxpet table",
             _NAME: scanner.name,
             _CRYSTALS: scanner.crystals_per_ring,
             _OFFSET: scanner.view_offset_deg,
