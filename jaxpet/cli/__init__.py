@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import typer
+from jax.errors import JaxRuntimeError
 
 from jaxpet.cli.demo import demo
 from jaxpet.cli.info import info
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         warnings.showwarning = _show_warning
         try:
             app(arguments, prog_name="jaxpet")
-        except (ValueError, OSError, MemoryError) as error:
+        except (ValueError, OSError, MemoryError, JaxRuntimeError) as error:
             typer.echo(f"Error: {error}", err=True)
             sys.exit(1)
 

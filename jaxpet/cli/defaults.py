@@ -22,27 +22,17 @@ def default_grid(
 ) -> ImageGrid:
     """A grid over the field of view, with whatever is given in place of the default.
 
-    Voxels are as wide as the central bins, unless a plane would then have more voxels than bins. A `shape`
-    alone divides the field of view, and a `voxel_mm` alone fills it.
+    Voxels are as wide as the central bins, unless a plane would then have more voxels than bins, and there is
+    a slice for each axial position. A `shape` alone divides the field, and a `voxel_mm` alone fills it.
     """
     views, bins = geometry.shape[-2:]
     radius = geometry.fov_radius_mm
     side = round(max(_central_bin_mm(geometry), radius * math.sqrt(math.pi / (views * bins))), 2)
-    size, sides = np.full(2, 2 * radius), np.full(2, side)
+    counts, sides = shape or [0] * 3, voxel_mm or [0.0] * 3
+    axes = [_across(2 * radius, counts[axis], sides[axis], side) for axis in (-2, -1)]
     if isinstance(geometry, SinogramGeometry):
-        planes, spacing = _slices(geometry, side)
-        size = np.array([planes * spacing, *size])
-        sides = np.array([spacing * min(planes, max(1, round(side / spacing))), *sides])
-    if voxel_mm is not None:
-        sides = np.broadcast_to(voxel_mm, size.shape)
-    elif shape is not None:
-        sides = (size / shape).round(4)
-    if shape is None:
-        counts = np.ceil(size / sides - 1e-6).astype(int)
-        # An odd width puts a voxel on the axis.
-        counts[-2:] |= 1
-        shape = [int(count) for count in counts]
-    return ImageGrid(shape, sides.tolist(), center_mm or 0.0)
+        axes.insert(0, _along(geometry, counts[0], sides[0], side))
+    return ImageGrid([count for count, _ in axes], [side for _, side in axes], center_mm or 0.0)
 
 
 def default_subsets(views: int) -> int:
@@ -61,11 +51,24 @@ def axial_range_mm(geometry: SinogramGeometry) -> tuple[float, float]:
     return float(middles.min()), float(middles.max())
 
 
-def _slices(geometry: SinogramGeometry, side_mm: float) -> tuple[int, float]:
-    """How many axial positions the planes have, and their mean spacing."""
-    count = len({total for part in geometry.segments for total in part.ring_sums(geometry.scanner.rings)})
+def _across(width_mm: float, count: int, side_mm: float, usual_mm: float) -> tuple[int, float]:
+    """The count and side of voxels along x or y, where 0 stands for one that was not given."""
+    side_mm = side_mm or (width_mm / count if count else usual_mm)
+    # An odd count puts a voxel on the axis.
+    return count or _steps(width_mm, side_mm) | 1, side_mm
+
+
+def _along(geometry: SinogramGeometry, count: int, side_mm: float, usual_mm: float) -> tuple[int, float]:
+    """The same along z. The end slices are centred on the end planes or beyond, or they would be too hot."""
     low, high = axial_range_mm(geometry)
-    return count, round((high - low) / (count - 1), 9) if count > 1 else side_mm
+    if not count and not side_mm:
+        count = len({total for part in geometry.segments for total in part.ring_sums(geometry.scanner.rings)})
+    side_mm = side_mm or round((high - low) / max(1, count - 1), 9) or usual_mm
+    return count or _steps(high - low, side_mm) + 1, side_mm
+
+
+def _steps(length_mm: float, step_mm: float) -> int:
+    return math.ceil(round(length_mm / step_mm, 6))
 
 
 def _central_bin_mm(geometry: Geometry) -> float:

@@ -1,9 +1,15 @@
 """What the commands that save a picture share."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import numpy as np
 import typer
+from jaxtyping import Float
+
+from jaxpet.cli.filters import gaussian, smoothed
+from jaxpet.geometry import ImageGrid
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -11,6 +17,8 @@ if TYPE_CHECKING:
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
+# With fewer counts than this in each resolution cell, a picture shows only speckle.
+_COUNTS_IN_A_CELL = 10
 
 
 def prepare(path: Path) -> None:
@@ -22,8 +30,24 @@ def prepare(path: Path) -> None:
     matplotlib.use("agg")
 
 
+def preview(image: Float[np.ndarray, "..."], grid: ImageGrid, title: str, counts: float | None) -> "Figure":
+    """Three views through the centre of mass. With few `counts` they are smoothed, and the title says so."""
+    from jaxpet import plot
+
+    profiles = (np.moveaxis(image, axis, 0).sum(tuple(range(1, grid.ndim))) for axis in range(grid.ndim))
+    center = [float(np.average(mm, weights=sums)) for mm, sums in zip(grid.axes_mm(), profiles, strict=True)]
+    if counts is not None:
+        sides = [size for size, n in zip(grid.size_mm, grid.shape, strict=True) if n > 1]
+        cells = max(1, counts / _COUNTS_IN_A_CELL)
+        fwhm_mm = float(f"{(math.prod(sides) / cells) ** (1 / max(1, len(sides))):.2g}")
+        if fwhm_mm > grid.voxel_mm[-1]:
+            image = smoothed(image, gaussian(grid, [fwhm_mm] * grid.ndim))
+            title += f"\nFew counts: smoothed by {fwhm_mm:g} mm for this picture only"
+    return plot.orthogonal(image, grid, at_mm=center, title=title)
+
+
 def save(figure: "Figure", path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=130, bbox_inches="tight")
     plt.close(figure)

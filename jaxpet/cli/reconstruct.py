@@ -14,16 +14,16 @@ from jaxpet import io, solvers
 from jaxpet._checks import check_nonnegative
 from jaxpet.cli import picture, terms
 from jaxpet.cli.defaults import default_grid, default_iterations, default_subsets
+from jaxpet.cli.filters import gaussian, smoothed
 from jaxpet.cli.info import describe_geometry, describe_grid, show
 from jaxpet.geometry import ImageGrid, ParallelBeam
-from jaxpet.io.contents import Geometry
 from jaxpet.io.files import image_files
 from jaxpet.io.output import check_writable, staged
 from jaxpet.models import EmissionModel
 from jaxpet.physics import GaussianBlur
 from jaxpet.projectors import projector
 
-# Five times a total-body scanner's field of view in 1.65 mm voxels. More is a slip, such as cm for mm.
+# Several times what a total-body scanner needs. More is a slip, such as metres for mm.
 _MOST_VOXELS = 10**9
 
 
@@ -93,7 +93,7 @@ def reconstruct(
     if not scan.values.any():
         raise ValueError(f"{prompts} holds no counts. Check that it is the measured sinogram.")
     subsets, iterations = _schedule(algorithm, subsets, iterations, geometry.views)
-    grid = _grid(geometry, like, shape, voxel_mm, center_mm)
+    grid = _grid(scan, like, shape, voxel_mm, center_mm)
     resolution, smoothing = (
         _blur("--resolution-mm", resolution_mm, grid),
         _blur("--smooth-mm", smooth_mm, grid),
@@ -121,16 +121,15 @@ def reconstruct(
         Algorithm.MLEM: f"EM-ML, {iterations} iterations",
         Algorithm.MAXENT: "maximum entropy",
     }[algorithm]
-    counts = f"{scan.values.sum(dtype=np.float64):,.0f} counts in {describe_geometry(geometry)['sinogram']}"
+    total = float(scan.values.sum(dtype=np.float64))
+    counts = f"{total:,.0f} counts in {describe_geometry(geometry)['sinogram']}"
     show({"prompts": counts, "grid": describe_grid(grid), "method": method})
     image = _solve(algorithm, model, scan.values, subsets, iterations).image
     if not image.any():
         raise ValueError("The image is empty: no counts cross the grid. Check the grid and the factors.")
-    image = np.asarray(image if smoothing is None else smoothing(image), np.float32)
+    image = np.asarray(image if smoothing is None else smoothed(image, smoothing), np.float32)
 
-    from jaxpet import plot
-
-    figure = plot.orthogonal(image, grid, at_mm=_centroid_mm(image, grid), title=f"{prompts.name}: {method}")
+    figure = picture.preview(image, grid, f"{prompts.name}: {method}", total if smoothing is None else None)
     with staged([*outputs, preview], overwrite) as drafts:
         io.write_image(drafts[output], image, grid, position=scan.position)
         picture.save(figure, drafts[preview])
@@ -161,19 +160,19 @@ def _solve(
 
 
 def _grid(
-    geometry: Geometry, like: Path | None, shape: str | None, voxel_mm: str | None, center_mm: str | None
+    scan: io.Sinogram, like: Path | None, shape: str | None, voxel_mm: str | None, center_mm: str | None
 ) -> ImageGrid:
-    ndim = 2 if isinstance(geometry, ParallelBeam) else 3
+    ndim = 2 if isinstance(scan.geometry, ParallelBeam) else 3
     if like is None:
         grid = default_grid(
-            geometry,
+            scan.geometry,
             _per_axis("--shape", shape, ndim, int, above=0),
             _per_axis("--voxel-mm", voxel_mm, ndim, float, above=1e-6),
             _per_axis("--center-mm", center_mm, ndim, float),
         )
     elif shape or voxel_mm or center_mm:
         raise ValueError("Give --like, or --shape, --voxel-mm and --center-mm, but not both.")
-    elif (grid := io.read_grid(like)).ndim != ndim:
+    elif (grid := io.read_grid(like, position=scan.position)).ndim != ndim:
         raise ValueError(f"--like {like} is {grid.ndim}D, but the prompts need a {ndim}D grid.")
     if math.prod(grid.shape) > _MOST_VOXELS:
         raise ValueError(f"A grid of {describe_grid(grid)} exceeds {_MOST_VOXELS:,} voxels. Use larger ones.")
@@ -186,8 +185,7 @@ def _blur(option: str, fwhm_mm: str | None, grid: ImageGrid) -> GaussianBlur | N
         return None
     if not 0 <= min(widths) <= max(widths) <= max(grid.size_mm):
         raise ValueError(f"{option} is {fwhm_mm}, but it must lie between 0 and the image's size.")
-    # A single plane has no neighbours to share its activity with.
-    return GaussianBlur(grid, [width * (n > 1) for width, n in zip(widths, grid.shape, strict=True)])
+    return gaussian(grid, widths)
 
 
 def _per_axis(option: str, text: str | None, ndim: int, kind: type, above: float = -math.inf) -> list | None:
@@ -201,9 +199,3 @@ def _per_axis(option: str, text: str | None, ndim: int, kind: type, above: float
         noun = "positive " * (above >= 0) + ("whole number" if kind is int else "number")
         raise ValueError(f"{option} is {text!r}. Give one {noun}, or {ndim} as {'Z,Y,X'[1 - 2 * ndim :]}.")
     return numbers * (ndim // len(numbers))
-
-
-def _centroid_mm(image: np.ndarray, grid: ImageGrid) -> list[float]:
-    """Where the preview cuts the image, so that it shows an object that lies off the centre."""
-    profiles = (np.moveaxis(image, axis, 0).sum(tuple(range(1, grid.ndim))) for axis in range(grid.ndim))
-    return [float(np.average(mm, weights=sums)) for mm, sums in zip(grid.axes_mm(), profiles, strict=True)]

@@ -49,15 +49,18 @@ def read_layout(path: PathLike) -> ImageGrid | Geometry:
     """An image's grid or a sinogram's geometry, without the values. The data file need not exist."""
     with _source(path) as path:
         if nifti.is_nifti(path):
-            return nifti.read_grid(path)
+            return nifti.read_grid(path, None)
         header = interfile.Header(path)
         return interfile.read_geometry(header) if header.is_sinogram else interfile.read_grid(header)
 
 
-def read_grid(path: PathLike) -> ImageGrid:
-    """An image's grid, without its values."""
+def read_grid(path: PathLike, *, position: str | None = None) -> ImageGrid:
+    """An image's grid, without its values. `position` is as in `read_image`."""
+    check_position(position)
     with _source(path) as path:
-        return nifti.read_grid(path) if nifti.is_nifti(path) else interfile.read_grid(interfile.Header(path))
+        if nifti.is_nifti(path):
+            return nifti.read_grid(path, position)
+        return interfile.read_grid(interfile.Header(path))
 
 
 def read_geometry(path: PathLike) -> Geometry:

@@ -58,9 +58,9 @@ def write_image(path: Path, image: Image, stir_origin: bool) -> None:
     file.to_filename(path)
 
 
-def read_grid(path: Path) -> ImageGrid:
+def read_grid(path: Path, position: str | None) -> ImageGrid:
     with _opened(path) as file:
-        return _place(file, None, False).grid
+        return _place(file, position, False).grid
 
 
 def read_image(path: Path, position: str | None, stir_origin: bool) -> Image:

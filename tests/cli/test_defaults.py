@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxpet as jp
+from jaxpet.cli.defaults import axial_range_mm, default_grid, default_subsets
+
+MMR = jp.SinogramGeometry(jp.scanners.mmr(), 344, span=11, max_ring_difference=60)
+
+
+def test_a_clinical_scanner_gets_its_usual_voxels_and_subsets():
+    grid = default_grid(MMR)
+    assert (grid.shape[0], grid.voxel_mm) == (127, (2.03125, 2.09, 2.09))
+    assert (default_subsets(252), default_subsets(272)) == (21, 17)
+
+
+@given(
+    st.integers(1, 6),
+    st.integers(1, 4),
+    st.sampled_from([1, 2, 8]),
+    st.integers(5, 40),
+    st.sampled_from([None, [1.0] * 3, [7.0] * 3]),
+)
+def test_the_grid_covers_the_field_of_view(rings, span, mash, bins, voxel_mm):
+    scanner = jp.Scanner.cylinder(radius_mm=200, crystals_per_ring=64, rings=rings, ring_spacing_mm=5)
+    geometry = jp.SinogramGeometry(scanner, bins, span, mash)
+    grid = default_grid(geometry, voxel_mm=voxel_mm)
+    assert 0 <= grid.size_mm[-1] / 2 - geometry.fov_radius_mm < grid.voxel_mm[-1]
+    assert 0 <= np.ptp(grid.axes_mm()[0]) - np.ptp(axial_range_mm(geometry)) + 1e-6 < grid.voxel_mm[0]
+
+
+def test_a_shape_or_a_voxel_size_alone_keeps_the_field_of_view():
+    geometry = jp.ParallelBeam(60, 50, 2.0)
+    assert default_grid(geometry, shape=[20, 40]).size_mm == pytest.approx((100, 100))
+    assert default_grid(geometry, voxel_mm=[4.0, 4.0]).shape == (25, 25)
+
+
+@given(st.integers(1, 1000))
+def test_subsets_keep_enough_views(views):
+    subsets = default_subsets(views)
+    assert subsets == 1 or views // subsets >= 6
