@@ -34,8 +34,8 @@ class _State(NamedTuple):
 def best_fit(problem: Problem, wanted: Flag, pairs: Count, budget: Budget) -> Fit:
     """EM, or projected gradients for Gaussian data, with Nesterov's momentum and restarts.
 
-    Plain EM needs about the square of this many iterations. It has converged when no voxel would grow, and the
-    image as a whole would not move, by more than `tolerance / 1000` of itself in one plain step.
+    It has converged when no voxel would grow, and the image as a whole would not move, by more than
+    `tolerance / 1000` of itself in one plain step.
     """
     noise, support = problem.noise, problem.measure > 0
     gaussian = isinstance(noise, Gaussian)

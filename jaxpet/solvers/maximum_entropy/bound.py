@@ -14,7 +14,9 @@ from jaxpet.solvers.maximum_entropy.descent import Budget
 from jaxpet.solvers.maximum_entropy.noise import Gaussian, Scalar
 from jaxpet.solvers.maximum_entropy.problem import Problem
 
-FIT_ITERATIONS = 100
+_FIT_ITERATIONS = 100
+# With the fit's sensitivity and its last projection.
+DEFAULT_BOUND_PAIRS = _FIT_ITERATIONS + 2
 # Below this mean the sum over counts is used, and above it the asymptotic series. They differ by 1e-5 there.
 _LARGE_MEAN = 12.0
 _LARGEST_COUNT = 44
@@ -34,15 +36,15 @@ def expected_deviance(mean: ArrayLike) -> Float[Array, "..."]:
 
 
 def default_bound(problem: Problem, progress: bool | None) -> Scalar:
-    """The deviance expected of the true image, judged from a rough fit, and never less than that fit can meet."""
+    """The deviance expected of the true image, judged from a rough fit, and never below that fit's own."""
     noise = problem.noise
     if isinstance(noise, Gaussian):
-        budget = Budget(jnp.int32(FIT_ITERATIONS), jnp.zeros_like(problem.unit), None)
+        budget = Budget(jnp.int32(_FIT_ITERATIONS), jnp.zeros_like(problem.unit), None)
         reached = best_fit(problem, problem.valid, jnp.int32(0), budget).deviance
         expected = jnp.full_like(reached, noise.counts.size)
     else:
-        start = problem.measure * (noise.counts.sum() / problem.unit)
-        fit = mlem(problem.model, noise.counts, FIT_ITERATIONS, start, record=_nothing, progress=progress)
+        start = problem.flat_start()
+        fit = mlem(problem.model, noise.counts, _FIT_ITERATIONS, start, record=_nothing, progress=progress)
         reached, expected = _deviances(problem, fit.image)
     return jax.lax.stop_gradient(jnp.maximum(expected, reached + jnp.sqrt(2 * expected)))
 

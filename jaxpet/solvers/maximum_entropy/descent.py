@@ -1,4 +1,4 @@
-"""Maximise the dual with L-BFGS, and with Newton's method and conjugate gradients where that is not enough."""
+"""Maximise the dual with L-BFGS, and with Newton's method where that is not enough."""
 
 import enum
 from collections.abc import Callable
@@ -12,14 +12,16 @@ from jaxtyping import Array, Bool, Int
 
 from jaxpet.solvers import loop
 from jaxpet.solvers.em import Image
+from jaxpet.solvers.maximum_entropy.conjugate import newton_direction
 from jaxpet.solvers.maximum_entropy.noise import Bins, ExactFit, Scalar
-from jaxpet.solvers.maximum_entropy.position import Position, advance
+from jaxpet.solvers.maximum_entropy.position import Move, Position, advance
 from jaxpet.solvers.maximum_entropy.problem import Point, Problem, on_edge
 
 Count = Int[Array, ""]
 Flag = Bool[Array, ""]
 
 _MEMORY = 10
+_LBFGS_STEPS = 300
 _NEWTON_STEPS = 100
 _CG_STEPS = 250
 # `b < 0` in every voxel proves that the bound cannot be met. This allows for its rounding.
@@ -41,10 +43,14 @@ class Budget(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Where the dual solvers stand. The image and the mean belong to the point."""
+    """Where the dual solvers stand. The image and the mean belong to the point.
+
+    `amplification` is how much the point has been scaled up since `b` was computed.
+    """
 
     point: Point
     steepness: Scalar
+    amplification: Scalar
     image: Image
     mean: Bins
     verdict: Count
@@ -54,7 +60,7 @@ class Run(NamedTuple):
 
 @eqx.filter_jit
 def lbfgs(problem: Problem, verdict: Count, pairs: Count, budget: Budget) -> Run:
-    """Start from the best multiple of the measure. Replicates whose `verdict` is not open stay where they are."""
+    """Start from the best multiple of the measure. Only replicates with an open `verdict` move."""
     mean = problem.noise.best_total(problem.flat) * problem.flat + problem.noise.background
     point, steepness = on_edge(problem, Point.of(problem, mean, 1 / problem.unit))
     # Newton's step from the cone's tip, but no longer than changes any voxel by a factor of e.
@@ -62,7 +68,10 @@ def lbfgs(problem: Problem, verdict: Count, pairs: Count, budget: Budget) -> Run
     reach = jnp.where(problem.measure > 0, jnp.abs(point.b), 0).max()
     scale = jnp.minimum(jnp.abs(slope) / (problem.measure * (point.b - slope) ** 2).sum(), 1 / reach)
     point, steepness = on_edge(problem, optax.tree.scale(jnp.where(scale > 0, scale, 1), point))
-    start = Run(point, steepness, problem.measure, mean, verdict, pairs, jnp.int32(0))
+    # The point's back projection and the last image's projection make one more pair.
+    start = Run(
+        point, steepness, jnp.ones_like(steepness), problem.measure, mean, verdict, pairs + 1, jnp.int32(0)
+    )
 
     optimiser = optax.scale_by_lbfgs(_MEMORY)
 
@@ -81,7 +90,7 @@ def lbfgs(problem: Problem, verdict: Count, pairs: Count, budget: Budget) -> Run
     zeros = jnp.zeros_like(mean)
     state = optimiser.init(zeros)._replace(params=None, updates=None)
     state = state._replace(weights_memory=state.weights_memory.astype(mean.dtype))
-    return _descend(problem, start, propose, (state, zeros, zeros), budget, budget.pairs)
+    return _descend(problem, start, propose, (state, zeros, zeros), budget, _LBFGS_STEPS)
 
 
 @eqx.filter_jit
@@ -89,7 +98,7 @@ def newton(problem: Problem, run: Run, budget: Budget) -> Run:
     """Go on from `run`, with directions from conjugate gradients."""
 
     def propose(here: Position, _: None, __: Scalar, wanted: Flag, spare: Count) -> tuple[Bins, None, Count]:
-        change, steps = _newton_direction(here, wanted, jnp.minimum(spare, _CG_STEPS), budget.bar)
+        change, steps = newton_direction(here, wanted, jnp.minimum(spare, _CG_STEPS), budget.bar)
         return change, None, steps
 
     return _descend(problem, run, propose, None, budget, _NEWTON_STEPS)
@@ -101,31 +110,46 @@ def _descend(
     propose: Callable[[Position, Any, Scalar, Flag, Count], tuple[Bins, Any, Count]],
     memory: Any,
     budget: Budget,
-    steps: Count | int,
+    steps: int,
 ) -> Run:
     """Alternate a projection, which judges the point, with a back projection, which moves it."""
 
-    def step(state: tuple[Run, Any, Scalar, Count, Flag]) -> tuple[Run, Any, Scalar, Count, Flag]:
+    # Scaling the point scales the rounding errors in `b` too. Beyond this, `b` is computed afresh.
+    trusted = jnp.maximum(budget.tolerance / (30 * jnp.finfo(start.steepness.dtype).eps), 10)
+
+    def step(state: _Descent) -> _Descent:
         run, memory, along, failures, going = state
         here = Position(problem, run.point, run.steepness)
-        verdict = jnp.where(going, _verdict(here, budget.tolerance), run.verdict)
+        stale = going & (run.amplification > trusted)
+        verdict = jnp.where(going & ~stale, _verdict(here, budget.tolerance), run.verdict)
         going &= (verdict == Verdict.OPEN) & (run.pairs < budget.pairs) & (failures < 2)
         going &= run.iterations < start.iterations + steps
-        change, memory, spent = propose(here, memory, along, going, budget.pairs - run.pairs - 1)
-        point, steepness, along = jax.lax.cond(
+        change, memory, spent = propose(here, memory, along, going & ~stale, budget.pairs - run.pairs - 1)
+        point, steepness, along, scale = jax.lax.cond(
             loop.any_replicate(going),
-            lambda: advance(here, change, going),
-            lambda: (run.point, run.steepness, along),
+            lambda: advance(here, change, going, going & stale),
+            lambda: Move(run.point, run.steepness, along, jnp.ones_like(along)),
         )
         if budget.bar is not None:
             loop.advance(budget.bar)
+        amplification = jnp.where(going & stale, 1, jnp.maximum(run.amplification * jnp.abs(scale), 1))
         image, mean = here.total * here.shares, here.total * here.projection + problem.noise.background
         pairs = run.pairs + jnp.where(going, 1 + spent, 0)
-        run = Run(point, steepness, image, mean, verdict, pairs, run.iterations + going)
-        return run, memory, along, jnp.where(along == 0, failures + 1, 0), going
+        run = Run(point, steepness, amplification, image, mean, verdict, pairs, run.iterations + going)
+        return _Descent(run, memory, along, jnp.where((along == 0) & ~stale, failures + 1, 0), going)
 
-    state = (start, memory, jnp.zeros_like(start.steepness), jnp.int32(0), start.verdict == Verdict.OPEN)
-    return jax.lax.while_loop(lambda state: loop.any_replicate(state[-1]), step, state)[0]
+    state = _Descent(
+        start, memory, jnp.zeros_like(start.steepness), jnp.int32(0), start.verdict == Verdict.OPEN
+    )
+    return jax.lax.while_loop(lambda state: loop.any_replicate(state.going), step, state).run
+
+
+class _Descent(NamedTuple):
+    run: Run
+    memory: Any
+    along: Scalar
+    failures: Count
+    going: Flag
 
 
 def _verdict(here: Position, tolerance: Scalar) -> Count:
@@ -135,10 +159,11 @@ def _verdict(here: Position, tolerance: Scalar) -> Count:
     if isinstance(noise, ExactFit):
         solved = misfit <= (tolerance / 100) ** 2 * here.steepness
     else:
-        # Newton's decrement is the image's error. The first two tests bound it across and along the point.
+        # To second order, the image's squared relative error is at most multiplier * misfit / (4 total).
+        # That vanishes at the cone's tip too, so the point's scale and the deviance are also tested.
         excess = misfit - 2 * here.total * here.scale_slope / multiplier
         solved = (
-            (multiplier * misfit <= tolerance**2 * here.total)
+            (multiplier * misfit <= 2 * tolerance**2 * here.total)
             & (here.scale_slope**2 <= tolerance**2 * here.scale_curvature)
             & (jnp.abs(excess) <= tolerance * noise.bound)
         )
@@ -146,40 +171,3 @@ def _verdict(here: Position, tolerance: Scalar) -> Count:
     return jnp.where(solved, Verdict.SOLVED, jnp.where(infeasible, Verdict.INFEASIBLE, Verdict.OPEN)).astype(
         jnp.int32
     )
-
-
-class _Conjugate(NamedTuple):
-    solution: Bins
-    residual: Bins
-    direction: Bins
-    size: Scalar
-    steps: Count
-    going: Flag
-
-
-def _newton_direction(here: Position, wanted: Flag, limit: Count, bar: Count | None) -> tuple[Bins, Count]:
-    """Solve Newton's equations roughly. The libraries' solvers cannot skip finished replicates or count steps."""
-    pull_back = jax.linear_transpose(here.tangent, here.gradient)
-    preconditioner = 1 / here.variance
-    first_size = (preconditioner * here.gradient**2).sum()
-
-    def step(state: _Conjugate) -> _Conjugate:
-        (product,) = pull_back(here.hessian_times(here.tangent(state.direction)))
-        curvature = (product * state.direction).sum()
-        going = state.going & (curvature > 0)
-        length = jnp.where(going, state.size / curvature, 0)
-        residual = state.residual - length * product
-        size = (preconditioner * residual**2).sum()
-        direction = preconditioner * residual + jnp.where(going, size / state.size, 0) * state.direction
-        steps = state.steps + state.going
-        if bar is not None:
-            loop.advance(bar)
-        going &= (size > 1e-3 * first_size) & (steps < limit)
-        return _Conjugate(state.solution + length * state.direction, residual, direction, size, steps, going)
-
-    downhill = -preconditioner * here.gradient
-    start = _Conjugate(
-        jnp.zeros_like(downhill), -here.gradient, downhill, first_size, jnp.int32(0), wanted & (limit > 0)
-    )
-    end = jax.lax.while_loop(lambda state: loop.any_replicate(state.going), step, start)
-    return end.solution, end.steps

@@ -1,8 +1,8 @@
 """What the dual problem needs to know of Poisson data, Gaussian data and an exact fit.
 
 Half the deviance of `mean` is the largest value of `phi(u) - u . mean` over `u`. The dual variables are
-`v = multiplier * u`, and they must keep `margin(v, multiplier) >= 0`, which is a cone. Any point can be put on
-its edge by a shift, `v - t` and `multiplier + t`, which changes `A.T v` by `-t A.T 1` and so needs no projection.
+`v = multiplier * u`, and they must keep `margin(v, multiplier) >= 0`, which is a cone. A point is put on
+its edge by a shift, `v - t` and `multiplier + t`. That changes `A.T v` by `-t A.T 1`, with no projection.
 """
 
 import abc
@@ -21,7 +21,7 @@ Scalar = Float[Array, ""]
 
 
 class Shift(NamedTuple):
-    """The shift that makes the margin 0, the multiplier there, and how fast the margin falls (NaN if none does)."""
+    """The shift that makes the margin 0, the multiplier there, and how fast the margin falls (or NaN)."""
 
     amount: Scalar
     multiplier: Scalar
@@ -92,7 +92,7 @@ class Poisson(Noise):
             mean = jnp.where(self.free, total * flat + self.background, 1)
             return flat.sum() / (self.counts * (flat / mean)).sum()
 
-        # The reciprocal of EM's gain is concave, and linear without a background, so Newton's method is quick.
+        # The reciprocal of EM's gain is concave, and linear without a background, so few steps are needed.
         def improve(state: tuple[Scalar, Scalar, Array]) -> tuple[Scalar, Scalar, Array]:
             total, _, steps = state
             value, slope = jax.jvp(inverse_gain, (total,), (total,))

@@ -1,4 +1,4 @@
-"""The dual near one point: its derivatives, all from autodiff on `dual`, and a search that needs no projection."""
+"""The dual near one point: its derivatives, by autodiff on `dual`, and a search with no projection."""
 
 import functools
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from jaxpet.solvers import loop
 from jaxpet.solvers.em import Image
@@ -17,6 +17,11 @@ from jaxpet.solvers.maximum_entropy.problem import Point, Problem, dual
 _TRIALS = 20
 # A search ends once the slope has shrunk to this share of its first value.
 _FLAT_ENOUGH = 0.1
+
+
+def inner(first: PyTree[Array], second: PyTree[Array]) -> Scalar:
+    """The inner product, as plain sums: a matrix product would lose precision on a GPU."""
+    return optax.tree.sum(optax.tree.mul(first, second))
 
 
 @dataclass(frozen=True)
@@ -73,11 +78,21 @@ class Position:
     def scale_curvature(self) -> Scalar:
         return (self.shares * (self.point.b - self.scale_slope) ** 2).sum()
 
-    def tangent(self, change: Bins) -> Point:
-        """A change of the free bins, shifted so that it runs along the edge."""
+    @functools.cached_property
+    def scale_stiffness(self) -> Scalar:
+        """That curvature, damped so that Newton's step stays bounded where the cost is almost linear."""
+        return self.scale_curvature + 0.3 * jnp.abs(self.scale_slope) + jnp.finfo(self.steepness.dtype).tiny
+
+    def tangent(self, change: Bins, or_point: ArrayLike = False) -> Point:
+        """A change of the free bins, shifted so that it runs along the edge.
+
+        With `or_point`, the one back projection goes to the point's own `v` instead.
+        """
         change = jnp.where(self.problem.noise.free, change, 0)
         amount = (self.cost_by_v * change).sum() / -(self.weight * self.steepness)
-        return Point(change - amount, amount, self.problem.backproject(change - amount))
+        v = change - amount
+        source = v if or_point is False else jnp.where(or_point, self.point.v, v)
+        return Point(v, amount, self.problem.backproject(source))
 
     def hessian_times(self, direction: Point) -> Point:
         return jax.jvp(jax.grad(self.cost), (self.point,), (direction,))[1]
@@ -105,31 +120,38 @@ class _Search(NamedTuple):
     trials: Int[Array, ""]
 
 
-def advance(here: Position, change: Bins, wanted: Bool[Array, ""]) -> tuple[Point, Scalar, Scalar]:
-    """Step along `change`, for one back projection. Returns the point, its steepness, and the multiple of `change`.
+class Move(NamedTuple):
+    """A new point, made of `along` times a change and `scale` times the old point."""
 
-    The cost curves far less when the point is scaled than in any other way. So the direction is Newton's in the
-    plane of `change` and the point itself, which takes that one small eigenvalue out of the problem.
+    point: Point
+    steepness: Scalar
+    along: Scalar
+    scale: Scalar
+
+
+def advance(here: Position, change: Bins, wanted: Bool[Array, ""], refresh: Bool[Array, ""]) -> Move:
+    """Step along `change`, for one back projection; or with `refresh`, stay and compute `b` afresh.
+
+    The cost curves far less when the point is scaled than in any other way. So the direction is Newton's in
+    the plane of `change` and the point itself, which takes that one small eigenvalue out of the problem.
     """
-    tangent = here.tangent(change)
+    tangent = here.tangent(change, refresh)
     product = here.hessian_times(tangent)
     slope = (here.gradient * change).sum()
-    curvature = sum(jax.tree.leaves(jax.tree.map(lambda a, b: (a * b).sum(), product, tangent)))
+    curvature = inner(product, tangent)
     coupling = (product.b * (here.point.b - here.scale_slope)).sum()
-    # The damping keeps the point from growing or shrinking without bound where the cost is almost linear.
-    stiffness = here.scale_curvature + _DAMP * jnp.abs(here.scale_slope) + jnp.finfo(slope.dtype).tiny
+    stiffness = here.scale_stiffness
     reduced = jnp.maximum(curvature - coupling**2 / stiffness, 1e-4 * curvature)
     along = jnp.where(reduced > 0, (coupling * here.scale_slope / stiffness - slope) / reduced, 0)
     outward = -(here.scale_slope + coupling * along) / stiffness
     direction = jax.tree.map(lambda t, p: along * t + outward * p, tangent, here.point)
 
-    length, shift = _search(here, direction, along * slope + outward * here.scale_slope, wanted)
+    length, shift = _search(here, direction, along * slope + outward * here.scale_slope, wanted & ~refresh)
     there, _ = here.moved(direction, length, shift)
     point = optax.tree.where(length > 0, there.point, here.point)
-    return point, shift.steepness, jnp.where(length > 0, length * along, 0)
-
-
-_DAMP = 0.3
+    point = point._replace(b=jnp.where(refresh, tangent.b, point.b))
+    along, outward = (jnp.where(length > 0, length * part, 0) for part in (along, outward))
+    return Move(point, shift.steepness, along, 1 + outward)
 
 
 def _search(here: Position, direction: Point, first_slope: Scalar, wanted: Array) -> tuple[Scalar, Shift]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape, is_traced
@@ -16,7 +17,7 @@ from jaxpet.solvers.maximum_entropy.noise import Bins, Gaussian, Noise, Poisson,
 
 
 def relative_entropy(values: ArrayLike, measure: ArrayLike) -> Scalar:
-    """`sum(p log(p / m))`, with both arguments scaled to sum to 1. It is minus Gelman's `S(values | measure)`.
+    """`sum(p log(p / m))`, with both arguments scaled to sum to 1: minus Gelman's `S(values | measure)`.
 
     It is 0 for proportional arguments and for values that are all 0, and infinite if a value is positive
     where the measure is 0.
@@ -35,9 +36,9 @@ def _shares(values: Float[Array, "..."]) -> Float[Array, "..."]:
 
 
 class Problem(eqx.Module):
-    """Least `relative_entropy(image, measure)`, subject to a bound on the deviance. Build it with `Problem.of`.
+    """Least `relative_entropy(image, measure)`, subject to a bound on the deviance. See `Problem.of`.
 
-    The solvers count activity in units of `1 / unit`, so that none of their numbers depends on the model's scale.
+    The solvers work on `unit * image`, so that none of their numbers depends on the model's scale.
 
     Attributes:
         measure: It sums to 1, and is 0 where the model sees nothing.
@@ -65,8 +66,8 @@ class Problem(eqx.Module):
         """Check the arguments, which are those of `maxent`, and spend one projection pair on the set-up."""
         if not isinstance(model, EmissionModel):
             raise TypeError(
-                f"`model` is a {type(model).__name__}, but maximum entropy needs an `EmissionModel`, since its "
-                "bound counts the empty bins too. Bin any list-mode events, and use `EmissionModel(operator)`."
+                f"`model` is a {type(model).__name__}, but maximum entropy needs an `EmissionModel`: its "
+                "bound counts the empty bins too. Bin list-mode events, and use `EmissionModel(operator)`."
             )
         check_shape("deviance", deviance, ())
         check_nonnegative("deviance", deviance, "Give a finite bound of at least 0, or None for the default.")
@@ -82,6 +83,15 @@ class Problem(eqx.Module):
         if measure is not None and not is_traced(problem) and not problem.measure.any():
             raise ValueError("`measure` is 0 in every voxel that the model sees. Make it positive in some.")
         return problem
+
+    @property
+    def sound(self) -> Bool[Array, ""]:
+        """False if the set-up showed that the operator has negative entries."""
+        return all_nonnegative(self.flat, self.sensitivity)
+
+    def flat_start(self) -> Image:
+        """The multiple of the measure that accounts for all counts, in the model's own units."""
+        return self.measure * (jnp.abs(self.noise.counts).sum() / self.unit)
 
     def with_bound(self, deviance: Scalar) -> "Problem":
         return eqx.tree_at(lambda problem: problem.noise.bound, self, deviance)
@@ -100,18 +110,17 @@ def _checked_gaussian(model: EmissionModel, counts: ArrayLike, sigma: ArrayLike)
     check_shape("counts", counts, model.operator.out_shape)
     if jnp.ndim(sigma) > 0:
         check_shape("sigma", sigma, model.operator.out_shape)
-    counts, sigma = as_float(counts), jnp.asarray(sigma, float)
-    if not is_traced(counts) and not jnp.isfinite(counts).all():
+    if not is_traced(counts) and not np.isfinite(np.asarray(counts)).all():
         raise ValueError(
             "`counts` holds NaN or infinite values. Replace them, and give those bins a large sigma."
         )
-    if not is_traced(sigma) and not _is_positive(sigma):
+    if not is_traced(sigma) and not _is_positive(np.asarray(sigma)):
         raise ValueError("`sigma` must be positive and finite. For an exact fit, pass `deviance=0`.")
-    return counts, sigma
+    return as_float(counts), jnp.asarray(sigma, float)
 
 
-def _is_positive(values: Array) -> Bool[Array, ""]:
-    return ((values > 0) & jnp.isfinite(values)).all()
+def _is_positive(values: Array | np.ndarray) -> Bool[Array, ""] | np.bool:
+    return ((values > 0) & (values < np.inf)).all()
 
 
 @eqx.filter_jit
@@ -161,7 +170,7 @@ def optimality(problem: Problem, image: ArrayLike, multiplier: ArrayLike) -> tup
 
 
 class Point(NamedTuple):
-    """Dual variables, or a direction among them. `b` is `problem.backproject(v)`, kept to save projections."""
+    """Dual variables, or a direction among them. `b` is `problem.backproject(v)`."""
 
     v: Bins
     multiplier: Scalar
@@ -187,6 +196,6 @@ def dual(problem: Problem, point: Point, weight: ArrayLike = 0.0) -> Scalar:
 
 
 def on_edge(problem: Problem, point: Point) -> tuple[Point, Scalar]:
-    """The point shifted until its margin is 0, and how steeply the margin falls there (NaN if it cannot be)."""
+    """The point shifted until its margin is 0, and how steeply the margin falls there (or NaN)."""
     amount, multiplier, steepness = problem.noise.shift(point.v, point.multiplier)
     return Point(point.v - amount, multiplier, point.b - amount * problem.sensitivity), steepness

@@ -1,43 +1,22 @@
 """Constrained maximum entropy (Gull and Daniell, Nature 272, 1978), as Gelman states it."""
 
-import enum
 import warnings
-from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxpet._checks import all_nonnegative, is_traced, positive_number, whole_number
+from jaxpet._checks import is_traced, positive_number, whole_number
 from jaxpet.models import EmissionModel
 from jaxpet.solvers import loop
-from jaxpet.solvers.em import Image
-from jaxpet.solvers.maximum_entropy.best_fit import Fit, best_fit
-from jaxpet.solvers.maximum_entropy.bound import FIT_ITERATIONS, default_bound
-from jaxpet.solvers.maximum_entropy.descent import Budget, Count, Flag, Run, Verdict, lbfgs, newton
-from jaxpet.solvers.maximum_entropy.noise import ExactFit, Scalar
+from jaxpet.solvers.maximum_entropy.bound import DEFAULT_BOUND_PAIRS, default_bound
+from jaxpet.solvers.maximum_entropy.descent import Budget, Verdict
 from jaxpet.solvers.maximum_entropy.problem import Problem
+from jaxpet.solvers.maximum_entropy.regimes import Answer, Regime, try_best_fit, try_dual, try_measure
 from jaxpet.solvers.result import Reconstruction, Status
 
-# The sensitivity and the measure's projection; then the first dual point and the last image's projection.
-_SET_UP_PAIRS, _DUAL_PAIRS = 1, 1
-_LBFGS_PAIRS = 300
-
-
-class Regime(enum.IntEnum):
-    """What the bound did. Name it with `Regime(int(result.regime))`."""
-
-    SLACK = 0
-    """A multiple of the measure meets the bound. The image is the multiple that fits best."""
-    ACTIVE = 1
-    """The deviance equals the bound."""
-    INFEASIBLE = 2
-    """No image meets the bound. The image is that of maximum likelihood."""
-    EXACT_FIT = 3
-    """The bound is 0 and can be met. The image has the most entropy of those that fit exactly."""
+_TYPICAL_PAIRS = 50
 
 
 class MaxEntReconstruction(Reconstruction):
@@ -78,9 +57,9 @@ def maxent(
     Args:
         model: Turns an image into expected counts.
         counts: The measured counts. float64 counts or `measure` select float64.
-        deviance: The bound. By default the deviance expected of the true image, judged from 100 EM iterations;
-            derivatives hold that value fixed. `counts.size` is the paper's choice, which is wrong at low
-            counts. 0 gives the paper's maximum-likelihood image, with entropy to break a tie.
+        deviance: The bound. By default the deviance expected of the true image, judged from 100 EM
+            iterations; derivatives hold that value fixed. `counts.size` is the paper's choice, which is wrong
+            at low counts. 0 gives the paper's maximum-likelihood image, with entropy to break a tie.
         measure: What the image looks like in the absence of data, at any scale. Voxels where it is 0 stay 0.
             By default it is uniform over the field of view.
         sigma: If given, the data are Gaussian with this standard deviation (one number, or one for each bin)
@@ -97,128 +76,40 @@ def maxent(
         >>> result.image, result.deviance, Regime(int(result.regime))
     """
     tolerance = positive_number("tolerance", tolerance)
-    max_pairs = whole_number("max_pairs", max_pairs, _SET_UP_PAIRS + _DUAL_PAIRS)
+    max_pairs = whole_number("max_pairs", max_pairs, 3)
     problem = Problem.of(model, counts, 0.0 if deviance is None else deviance, measure, sigma)
     if deviance is None:
         problem = problem.with_bound(default_bound(problem, progress))
-        kinds = [False]
-    else:
-        kinds = [False, True] if is_traced(deviance) else [bool(np.asarray(deviance) == 0)]
+    # Only a traced bound needs both the solver for 0 and the one for other values.
+    is_zero = [False, True] if is_traced(deviance) else [deviance is not None and np.asarray(deviance) == 0]
 
-    work = problem.flat.size * 50
-    with loop.progress_bar("Max-ent", None, work, progress, problem) as bar:
-
-        def budget(pairs: int) -> Budget:
-            return Budget(np.int32(pairs), np.asarray(tolerance, problem.unit.dtype), bar)  # pyright: ignore
-
-        # Each stage is compiled only if it may be needed, and skips the replicates that do not need it.
-        answer = _slack(problem)
-        for exact in kinds:
-            if _possibly(wanted := _is_open(problem, answer, exact)):
-                posed, verdict = _exact_fit(problem, wanted) if exact else (problem, _opened(wanted))
-                run = lbfgs(posed, verdict, answer.pairs + _DUAL_PAIRS, budget(min(max_pairs, _LBFGS_PAIRS)))
-                if _possibly(run.verdict == Verdict.OPEN):
-                    run = newton(posed, run, budget(max_pairs * 3 // 4))
-                answer = _with_run(problem, answer, run, wanted, exact)
-        if _possibly(wanted := answer.verdict != Verdict.SOLVED):
-            answer = _with_fit(problem, answer, best_fit(problem, wanted, answer.pairs, budget(max_pairs)))
-        result = _result(problem, answer, np.int32(max_pairs), FIT_ITERATIONS + 2 if deviance is None else 0)
+    with loop.progress_bar("Max-ent", None, problem.flat.size * _TYPICAL_PAIRS, progress, problem) as bar:
+        budget = Budget(jnp.int32(min(max_pairs, 2**31 - 1)), jnp.asarray(tolerance, problem.unit.dtype), bar)
+        answer = try_measure(problem)
+        for exact in is_zero:
+            answer = try_dual(problem, answer, budget, bool(exact))
+        answer = try_best_fit(problem, answer, budget)
+    result = loop.reported(_result(problem, answer, budget, DEFAULT_BOUND_PAIRS if deviance is None else 0))
     _warn(result)
-    return loop.reported(result)
-
-
-class _Answer(NamedTuple):
-    image: Image
-    deviance: Scalar
-    multiplier: Scalar
-    regime: Count
-    verdict: Count
-    iterations: Count
-    pairs: Count
-
-
-def _possibly(flag: Flag) -> bool:
-    return is_traced(flag) or bool(flag)
-
-
-def _opened(wanted: Flag) -> Count:
-    return jnp.where(wanted, jnp.int32(Verdict.OPEN), jnp.int32(Verdict.SOLVED))
-
-
-def _is_open(problem: Problem, answer: _Answer, exact: bool) -> Flag:
-    return (answer.verdict == Verdict.OPEN) & ((problem.noise.bound == 0) == exact)
-
-
-def _is_sound(problem: Problem) -> Flag:
-    return all_nonnegative(problem.flat, problem.sensitivity)
+    return result
 
 
 @eqx.filter_jit
-def _slack(problem: Problem) -> _Answer:
-    noise = problem.noise
-    total = noise.best_total(problem.flat)
-    deviance = noise.deviance(total * problem.flat + noise.background)
-    verdict = _opened((deviance > noise.bound) & problem.valid & _is_sound(problem))
-    verdict = jnp.where((verdict == Verdict.OPEN) & ~problem.measure.any(), Verdict.INFEASIBLE, verdict)
-    regime, pairs = jnp.int32(Regime.SLACK), jnp.int32(_SET_UP_PAIRS)
-    return _Answer(
-        total * problem.measure, deviance, jnp.zeros_like(total), regime, verdict, jnp.int32(0), pairs
-    )
-
-
-@eqx.filter_jit
-def _exact_fit(problem: Problem, wanted: Flag) -> tuple[Problem, Count]:
-    """The problem for a bound of 0, without the voxels that a bin with no true counts sees."""
-    noise = problem.noise
-    trues = noise.counts - noise.background
-    measure = jnp.where(problem.backproject((trues == 0).astype(trues.dtype)) > 0, 0, problem.measure)
-    impossible = (trues < 0).any() | ~measure.any()
-    measure = jnp.where(impossible, problem.measure, measure / measure.sum())
-    exact = ExactFit(
-        noise.counts, noise.given_background, noise.bound, jnp.sqrt(jnp.where(trues > 0, trues, 1))
-    )
-    posed = eqx.tree_at(
-        lambda p: (p.noise, p.measure, p.flat), problem, (exact, measure, problem.project(measure))
-    )
-    return posed, jnp.where(wanted & impossible, Verdict.INFEASIBLE, _opened(wanted))
-
-
-@eqx.filter_jit
-def _with_run(problem: Problem, answer: _Answer, run: Run, wanted: Flag, exact: bool) -> _Answer:
-    multiplier = jnp.full_like(problem.unit, jnp.inf) if exact else run.point.multiplier / problem.unit
-    regime = jnp.int32(Regime.EXACT_FIT if exact else Regime.ACTIVE)
-    deviance = problem.noise.deviance(run.mean)
-    found = _Answer(run.image, deviance, multiplier, regime, run.verdict, run.iterations, run.pairs + exact)
-    return optax.tree.where(wanted, found, answer)
-
-
-@eqx.filter_jit
-def _with_fit(problem: Problem, answer: _Answer, fit: Fit) -> _Answer:
-    """Use the best fit where the dual proved the bound infeasible, or left open what the fit now shows."""
-    shown = (answer.verdict == Verdict.OPEN) & fit.converged & (fit.deviance > problem.noise.bound)
-    verdict = jnp.where(fit.converged, jnp.int32(Verdict.INFEASIBLE), jnp.int32(Verdict.OPEN))
-    infinite, regime = jnp.full_like(fit.deviance, jnp.inf), jnp.int32(Regime.INFEASIBLE)
-    found = _Answer(fit.image, fit.deviance, infinite, regime, verdict, answer.iterations, fit.pairs)
-    return optax.tree.where(
-        shown | (answer.verdict == Verdict.INFEASIBLE), found, answer._replace(pairs=fit.pairs)
-    )
-
-
-@eqx.filter_jit
-def _result(problem: Problem, answer: _Answer, max_pairs: Count, extra_pairs: int) -> MaxEntReconstruction:
+def _result(problem: Problem, answer: Answer, budget: Budget, extra_pairs: int) -> MaxEntReconstruction:
     status = jnp.select(
         [
-            ~_is_sound(problem),
             answer.verdict == Verdict.SOLVED,
             answer.verdict == Verdict.INFEASIBLE,
-            answer.pairs >= max_pairs,
+            answer.pairs >= budget.pairs,
         ],
-        [Status.NOT_FINITE, Status.OK, Status.INFEASIBLE, Status.ITERATION_LIMIT],
+        [Status.OK, Status.INFEASIBLE, Status.ITERATION_LIMIT],
         Status.STALLED,
     )
-    image, status = loop.judged(answer.image / problem.unit, problem.valid, status)
+    image, status = loop.judged(
+        jnp.where(problem.sound, answer.image / problem.unit, jnp.nan), problem.valid, status
+    )
     return MaxEntReconstruction(
-        image=jnp.where(status == Status.NOT_FINITE, 0, image),
+        image=image,
         history=None,
         status=status,
         iterations=answer.iterations,
@@ -237,8 +128,8 @@ def _warn(result: MaxEntReconstruction) -> None:
     status, faults = int(result.status), []
     if int(result.regime) == Regime.INFEASIBLE:
         faults.append(
-            f"No image has a deviance of {float(result.bound):.6g}, so this is the maximum-likelihood image, with "
-            f"{float(result.deviance):.6g}. Raise `deviance`, or leave it out."
+            f"No image has a deviance of {float(result.bound):.6g}, so this is the maximum-likelihood "
+            f"image, with {float(result.deviance):.6g}. Raise `deviance`, or leave it out."
         )
     if status == Status.ITERATION_LIMIT:
         faults.append("The image had not converged when the projection pairs ran out. Raise `max_pairs`.")
