@@ -132,7 +132,8 @@ def _cortex_depth(z: Field, y: Field, x: Field) -> Field:
 def _folds(point: tuple[Field, Field, Field], seed: int) -> tuple[Field, Field]:
     """The distance to the nearest zero of a sum of plane waves, and an unrelated field of unit size."""
     count, wavenumber = 12, 2 * math.pi / 27
-    value, drift, slope = np.float32(0), np.float32(0), [np.float32(0)] * 3
+    value = drift = np.zeros_like(point[0])
+    slope = [value] * 3
     for index in range(count):
         # Directions on a golden spiral cover the half sphere evenly.
         height, turn = (index + 0.5) / count, 2.39996 * index + seed

@@ -31,6 +31,9 @@ def convergence(report: ConvergenceReport) -> Figure:
         scaled.plot(
             k[1:], _positive(k * values)[1:], color=colour, label=f"$k$ times the {name.split(' $')[0]}"
         )
+    # With consistent counts the excess lies on top of the misfit.
+    for panel in (decay, scaled):
+        panel.lines[0].set(linewidth=4, alpha=0.5)
     bounds = (*excess_bounds(terms), terms.excess_bound)
     names = ("O(1/k) bound on $E_k$", "o(1/k) bound on $E_k$", "duality bound on $E_k$")
     for name, values, style in zip(names, bounds, ("--", "-.", ":"), strict=True):

@@ -56,7 +56,7 @@ def compare(
     scale = ColourScale(pictures, vmax, cmap)
     for panel, (name, view), picture in zip(axes.flat, cells, pictures, strict=False):
         slicer.draw(panel, picture, view, scale)
-        panel.set_title("" if view else name)
+        panel.set_title("" if view else name.replace("_", " "))
         if view is not None:
             panel.set_ylabel(f"{slicer.caption(view)}\n{panel.get_ylabel()}")
     for panel in axes[:, 1:].flat:
