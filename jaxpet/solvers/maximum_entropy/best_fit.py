@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxpet.solvers import loop
 from jaxpet.solvers.em import Image
 from jaxpet.solvers.maximum_entropy.descent import Budget, Count, Flag
-from jaxpet.solvers.maximum_entropy.noise import Bins, Gaussian, Scalar
+from jaxpet.solvers.maximum_entropy.noise import Gaussian, Scalar
 from jaxpet.solvers.maximum_entropy.problem import Problem
 
 
@@ -21,51 +21,62 @@ class Fit(NamedTuple):
 
 
 class _State(NamedTuple):
-    image: Image
-    mean: Bins
+    fit: Fit
     previous: Image
     since_restart: Scalar
-    converged: Flag
-    pairs: Count
     going: Flag
+
+
+def majoriser(problem: Problem) -> Image:
+    """What the gradient is divided by, so that a plain step cannot lower the likelihood."""
+    if isinstance(problem.noise, Gaussian):
+        return problem.backproject(problem.flat / problem.noise.sigma**2)
+    return problem.sensitivity
+
+
+def rough_fit(problem: Problem, iterations: int = 30) -> Fit:
+    """A few iterations of `best_fit`."""
+    budget = Budget(jnp.int32(iterations), jnp.zeros_like(problem.unit), None)
+    return best_fit(problem, problem.valid, jnp.int32(0), budget)
 
 
 @eqx.filter_jit
 def best_fit(problem: Problem, wanted: Flag, pairs: Count, budget: Budget) -> Fit:
     """EM, or projected gradients for Gaussian data, with Nesterov's momentum and restarts.
 
-    It has converged when no voxel would grow, and the image as a whole would not move, by more than
-    `tolerance / 1000` of itself in one plain step.
+    It has converged when convexity bounds the deviance's distance from its minimum by `tolerance` times the
+    deviance, or by as little as the float type can resolve.
     """
     noise, support = problem.noise, problem.measure > 0
     gaussian = isinstance(noise, Gaussian)
-    majoriser = problem.backproject(problem.flat / noise.sigma**2) if gaussian else problem.sensitivity
-    threshold = jnp.maximum(budget.tolerance / 1000, 4 * jnp.finfo(problem.unit.dtype).eps)
+    divisor, sensitivity = (jnp.where(support, part, 1) for part in (majoriser(problem), problem.sensitivity))
+    # The best image accounts for no more counts than this.
     size = jnp.abs(noise.counts).sum()
+    eps = jnp.finfo(size.dtype).eps
+    resolution = 8 * eps * (noise.deviance(jnp.zeros_like(noise.counts)) if gaussian else size)
 
     def step(state: _State) -> _State:
-        image, mean = state.image, problem.mean(state.image)
-        gradient = problem.backproject(noise.score(mean))
-        gain = jnp.where(support, gradient / jnp.where(support, majoriser, 1), 0)
-        plain = jnp.maximum(image + gain * (problem.measure if gaussian else image), 0)
-        moved = (problem.sensitivity * jnp.abs(plain - image)).sum()
-        converged = (gain.max() <= threshold * (size if gaussian else 1)) & (moved <= threshold * size)
+        image = state.fit.image
+        mean = problem.mean(image)
+        gradient = jnp.where(support, problem.backproject(noise.score(mean)), 0)
+        deviance = noise.deviance(mean)
+        gap = 2 * (size * jnp.maximum((gradient / sensitivity).max(), 0) - (gradient * image).sum())
+        converged = gap <= budget.tolerance * deviance + resolution
+
+        plain = jnp.maximum(image + gradient / divisor * (problem.measure if gaussian else image), 0)
         uphill = (gradient * (plain - state.previous)).sum() > 0
         since_restart = jnp.where(uphill, state.since_restart + 1, 0)
         ahead = plain + since_restart / (since_restart + 3) * (plain - state.previous)
         # EM cannot revive a voxel that has reached 0.
-        floor = 0 if gaussian else jnp.maximum(plain / 2, threshold**2 * size * problem.measure)
-        pairs = state.pairs + state.going
-        going = state.going & ~converged & (pairs < budget.pairs) & jnp.isfinite(moved)
+        floor = 0 if gaussian else jnp.maximum(plain / 2, eps / 2 * size * problem.measure)
+        pairs = state.fit.pairs + state.going
+        going = state.going & ~converged & (pairs < budget.pairs) & jnp.isfinite(gap)
         if budget.bar is not None:
             loop.advance(budget.bar)
-        image = jnp.where(going, jnp.maximum(ahead, floor), image)
-        return _State(image, mean, plain, since_restart, converged, pairs, going)
+        fit = Fit(jnp.where(going, jnp.maximum(ahead, floor), image), deviance, converged, pairs)
+        return _State(fit, plain, since_restart, going)
 
-    image = size * problem.measure
-    mean = size * problem.flat + noise.background
-    start = _State(
-        image, mean, image, jnp.zeros_like(size), jnp.array(False), pairs, wanted & (pairs < budget.pairs)
-    )
-    end = jax.lax.while_loop(lambda state: loop.any_replicate(state.going), step, start)
-    return Fit(end.image, noise.deviance(end.mean), end.converged, end.pairs)
+    deviance = noise.deviance(size * problem.flat + noise.background)
+    fit = Fit(size * problem.measure, deviance, jnp.array(False), pairs)
+    start = _State(fit, fit.image, jnp.zeros_like(size), wanted & (pairs < budget.pairs))
+    return jax.lax.while_loop(lambda state: loop.any_replicate(state.going), step, start).fit

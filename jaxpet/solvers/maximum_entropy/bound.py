@@ -9,8 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import as_float
 from jaxpet.solvers.em import Image, Iterate, mlem
-from jaxpet.solvers.maximum_entropy.best_fit import best_fit
-from jaxpet.solvers.maximum_entropy.descent import Budget
+from jaxpet.solvers.maximum_entropy.best_fit import rough_fit
 from jaxpet.solvers.maximum_entropy.noise import Gaussian, Scalar
 from jaxpet.solvers.maximum_entropy.problem import Problem
 
@@ -39,8 +38,7 @@ def default_bound(problem: Problem, progress: bool | None) -> Scalar:
     """The deviance expected of the true image, judged from a rough fit, and never below that fit's own."""
     noise = problem.noise
     if isinstance(noise, Gaussian):
-        budget = Budget(jnp.int32(_FIT_ITERATIONS), jnp.zeros_like(problem.unit), None)
-        reached = best_fit(problem, problem.valid, jnp.int32(0), budget).deviance
+        reached = rough_fit(problem, _FIT_ITERATIONS).deviance
         expected = jnp.full_like(reached, noise.counts.size)
     else:
         start = problem.flat_start()
