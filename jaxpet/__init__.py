@@ -4,15 +4,15 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxpet.geometry import TOF, ImageGrid, ParallelBeam, Scanner, SinogramGeometry, scanners
+from jaxpet.geometry import TOF, ImageGrid, Lines, ParallelBeam, Scanner, SinogramGeometry, scanners
 from jaxpet.models import EmissionModel, deviance, log_likelihood
 from jaxpet.operators import LinearOperator, MatrixOperator
 from jaxpet.physics import GaussianBlur, attenuation_factors
 from jaxpet.projectors import projector
-from jaxpet.solvers import Reconstruction, Status, em_step, mlem, osem
+from jaxpet.solvers import Reconstruction, Status, em_step, maxent, mlem, osem, stopping
 
 if TYPE_CHECKING:
-    from jaxpet import io, phantoms, plot
+    from jaxpet import diagnostics, io, phantoms, plot, uncertainty
 
 __all__ = [
     "TOF",
@@ -20,6 +20,7 @@ __all__ = [
     "GaussianBlur",
     "ImageGrid",
     "LinearOperator",
+    "Lines",
     "MatrixOperator",
     "ParallelBeam",
     "Reconstruction",
@@ -28,15 +29,19 @@ __all__ = [
     "Status",
     "attenuation_factors",
     "deviance",
+    "diagnostics",
     "em_step",
     "io",
     "log_likelihood",
+    "maxent",
     "mlem",
     "osem",
     "phantoms",
     "plot",
     "projector",
     "scanners",
+    "stopping",
+    "uncertainty",
 ]
 
 

@@ -1,17 +1,20 @@
 """Where a scanner's crystals are."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
 
 from jaxpet._checks import positive_number, whole_number
+from jaxpet.geometry.lines import Lines
+from jaxpet.geometry.tof import TOF
 
 
 class Scanner(eqx.Module):
-    """A stack of identical rings of crystals. Build one with `cylinder` or `polygon`.
+    """Rings of crystals. Build one with `cylinder`, `polygon` or `from_crystals`.
 
     Crystal 0 lies at -y, turned by `view_offset_deg`, and the numbers grow towards +x.
     Positions are mean interaction points, so a radius includes the depth of interaction.
@@ -24,6 +27,8 @@ class Scanner(eqx.Module):
     view_offset_deg: float = eqx.field(static=True)
     is_cylinder: bool = eqx.field(static=True)
     name: str = eqx.field(static=True)
+    # Bytes, because a static field must hash, and hash quickly.
+    offsets: bytes | None = eqx.field(static=True, repr=False, default=None)
 
     @classmethod
     def cylinder(
@@ -77,6 +82,34 @@ class Scanner(eqx.Module):
         z = _ring_positions(rings, ring_spacing_mm, ring_z_mm)
         return cls(ring, z, radius_mm, float(view_offset_deg), False, name)
 
+    @classmethod
+    def from_crystals(cls, positions_mm: ArrayLike, name: str = "") -> "Scanner":
+        """Any scanner, from the `(z, y, x)` of its crystals.
+
+        A table of shape `(ring, crystal, 3)`, with rings in order of z and crystals in order around each ring,
+        also has sinograms. One of shape `(crystal, 3)`, in any order, serves list mode.
+        """
+        table = np.asarray(positions_mm, float)
+        if table.ndim not in (2, 3) or table.shape[-1] != 3 or table.size < 6 or not np.isfinite(table).all():
+            raise ValueError(
+                f"`positions_mm` must hold finite (z, y, x) of two or more crystals, with shape (ring, crystal, 3) "
+                f"or (crystal, 3). It has shape {table.shape}."
+            )
+        table = table.reshape(-1, *table.shape[-2:])
+        z, ring = table[..., 0].mean(axis=1), table[..., 1:].mean(axis=0)
+        if (np.diff(z) <= 0).any():
+            raise ValueError(
+                "The rings of `positions_mm` are not in order of z. Sort them, or pass a flat table."
+            )
+        radius_mm = float(np.linalg.norm(ring, axis=1).mean())
+        regular = cls(tuple(map(tuple, ring.tolist())), tuple(z.tolist()), radius_mm, 0.0, False, name)
+        offsets = table - regular.crystals_mm()
+        return (
+            regular
+            if np.abs(offsets).max() < 1e-4
+            else dataclasses.replace(regular, offsets=offsets.tobytes())
+        )
+
     @property
     def rings(self) -> int:
         return len(self.ring_z_mm)
@@ -90,7 +123,34 @@ class Scanner(eqx.Module):
         positions = np.empty((self.rings, self.crystals_per_ring, 3))
         positions[..., 0] = np.array(self.ring_z_mm)[:, None]
         positions[..., 1:] = self.ring_yx_mm
-        return positions
+        offsets = self.crystal_offsets_mm()
+        return positions if offsets is None else positions + offsets
+
+    def crystal_offsets_mm(self) -> Float[np.ndarray, "ring crystal 3"] | None:
+        """How far each crystal lies from a stack of identical flat rings; `None` if the scanner is one."""
+        return None if self.offsets is None else np.frombuffer(self.offsets).reshape(self.rings, -1, 3)
+
+    def lines(
+        self,
+        start_crystal: ArrayLike,
+        end_crystal: ArrayLike,
+        tof: TOF | None = None,
+        tof_bin: ArrayLike | None = None,
+    ) -> Lines:
+        """The lines between pairs of crystals, numbered `ring * crystals_per_ring + crystal`."""
+        positions, ends = self.crystals_mm().reshape(-1, 3).astype(np.float32), []
+        for name, numbers in (
+            ("start_crystal", np.asarray(start_crystal)),
+            ("end_crystal", np.asarray(end_crystal)),
+        ):
+            if numbers.size and (
+                numbers.dtype.kind not in "iu" or not 0 <= numbers.min() <= numbers.max() < len(positions)
+            ):
+                raise ValueError(
+                    f"`{name}` must hold integers from 0 to {len(positions) - 1}, this scanner's crystals."
+                )
+            ends.append(np.take(positions, numbers.astype(np.intp), axis=0))
+        return Lines(ends[0], ends[1], tof, tof_bin)
 
 
 def _blocks(

@@ -91,6 +91,11 @@ class SinogramGeometry(ViewGeometry):
             raise ValueError("Give `segments`, or `span` and `max_ring_difference`, not both.")
         self.segments = tuple(Segment(*map(int, segment)) for segment in segments)
         check_segments(self.segments, rings)
+        merges_pairs = self.mash > 1 or any(low != high for low, high, _ in self.segments)
+        if scanner.offsets is not None and merges_pairs:
+            raise ValueError(
+                "This scanner's rings differ, so its crystal pairs cannot share bins. Use span 1 and mash 1."
+            )
 
     @property
     def planes(self) -> int:
@@ -154,13 +159,16 @@ class SinogramGeometry(ViewGeometry):
         rings, ring_z = self.scanner.rings, np.array(self.scanner.ring_z_mm)
         if rings == 1:
             return ring_z, ring_z
-        sums = np.concatenate([segment.ring_sums(rings) for segment in self.segments])
+        z_of_ring, (start, end) = make_interp_spline(np.arange(rings), ring_z, k=1), self.ring_pairs()
+        return z_of_ring(start), z_of_ring(end)
+
+    def ring_pairs(self) -> tuple[Float[np.ndarray, " plane"], Float[np.ndarray, " plane"]]:
+        """The start and end ring of each plane's line. With a span it may end between rings, or beyond the last."""
+        sums = np.concatenate([segment.ring_sums(self.scanner.rings) for segment in self.segments])
         difference = np.concatenate(
             [np.full(planes, (low + high) / 2) for low, high, planes in self.segments]
         )
-        # The line of a plane that merges ring pairs may end between rings, or beyond the last one.
-        z_of_ring = make_interp_spline(np.arange(rings), ring_z, k=1)
-        return z_of_ring((sums + difference) / 2), z_of_ring((sums - difference) / 2)
+        return (sums + difference) / 2, (sums - difference) / 2
 
     def endpoints(
         self,
@@ -169,6 +177,9 @@ class SinogramGeometry(ViewGeometry):
         points = np.empty((2, *self.shape[-3:], 3), np.float32)
         points[..., 0] = np.array(self.axial_endpoints())[:, :, None, None]
         points[..., 1:] = np.array(self.transaxial_endpoints())[:, None]
+        if (offsets := self.scanner.crystal_offsets_mm()) is not None:
+            rings, crystals = np.array(self.ring_pairs(), int), np.array(self.crystal_pairs())[:, :, 0]
+            points += offsets[rings[:, :, None, None], crystals[:, None]]
         return points[0], points[1]
 
     def plane_of_rings(self) -> Int[np.ndarray, "start_ring end_ring"]:

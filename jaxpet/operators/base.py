@@ -90,6 +90,10 @@ class LinearOperator(eqx.Module):
         """
         return ViewsOf(self, views)
 
+    def view_at(self, rank: Int[Array, " view"]) -> Int[Array, " view"]:
+        """The views at these places in the order that the operator is fastest in."""
+        return rank
+
     def field_of_view(self) -> Bool[Array, "..."]:
         """Where the input is sampled well enough to reconstruct. It broadcasts to `in_shape`."""
         return jnp.array(True)
@@ -155,6 +159,9 @@ class Composed(LinearOperator):
     def take_views(self, views: Int[Array, " view"]) -> LinearOperator:
         return Composed(self.outer.take_views(views), self.inner)
 
+    def view_at(self, rank: Int[Array, " view"]) -> Int[Array, " view"]:
+        return self.outer.view_at(rank)
+
     def field_of_view(self) -> Bool[Array, "..."]:
         # An inner map that keeps the shape, such as a blur, works on the outer one's grid.
         same_grid = self.inner.in_shape == self.outer.in_shape
@@ -193,6 +200,9 @@ class Scaled(_Wrapper):
 
     def take_views(self, views: Int[Array, " view"]) -> LinearOperator:
         return Scaled(self.operator.take_views(views), self.scale)
+
+    def view_at(self, rank: Int[Array, " view"]) -> Int[Array, " view"]:
+        return self.operator.view_at(rank)
 
 
 class ViewsOf(_Wrapper):

@@ -18,7 +18,8 @@ from jaxtyping import Array, Float, PyTree
 class Kernels(Protocol):
     """A linear map and its adjoint on arrays with a last batch axis.
 
-    It must hash and compare by value, or every call retraces. Arrays go in `tables`.
+    It must hash and compare by value, or every call retraces. Arrays go in `tables`. Derivatives by the
+    tables come from differentiating the kernels, or their `differentiable` twin if they have one.
     """
 
     def forward(self, tables: Any, x: Float[Array, "*in batch"], /) -> Float[Array, "*out batch"]: ...
@@ -58,9 +59,10 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     terms = [] if isinstance(x_dot, ad.Zero) else [_linear.bind(x_dot, *leaves, **params)]
     moving = {i: dot for i, dot in enumerate(leaves_dot) if not isinstance(dot, ad.Zero)}
     if moving:
+        twin = params | {"kernels": getattr(params["kernels"], "differentiable", params["kernels"])}
 
         def of_tables(changed: dict[int, Array]) -> Array:
-            return _run(x, *(changed.get(i, leaf) for i, leaf in enumerate(leaves)), **params)
+            return _run(x, *(changed.get(i, leaf) for i, leaf in enumerate(leaves)), **twin)
 
         terms.append(jax.jvp(of_tables, ({i: leaves[i] for i in moving},), (moving,))[1])
     return _linear.bind(*primals, **params), functools.reduce(jnp.add, terms)

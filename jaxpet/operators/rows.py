@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Integer
 
 T = TypeVar("T")
-Tap = tuple[Int[Array, "*at"], Float[Array, "*at"]]
+Tap = tuple[Integer[Array, "*at"], Float[Array, "*at"]]
 
 # More terms in one sum run out of registers; fewer store the total too often.
 TAPS = 8
@@ -18,16 +18,29 @@ TAPS = 8
 VECTOR = 8
 
 
-def take_rows(table: Float[Array, "row ..."], index: Int[Array, "*at"]) -> Float[Array, "..."]:
+def take_rows(table: Float[Array, "row ..."], index: Integer[Array, "*at"]) -> Float[Array, "..."]:
     """`table[index]`, for indices that are known to be in range."""
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def add_rows(
-    table: Float[Array, "row ..."], index: Int[Array, "*at"], rows: Float[Array, "..."]
+    table: Float[Array, "row ..."], index: Integer[Array, "*at"], rows: Float[Array, "..."]
 ) -> Float[Array, "row ..."]:
     """The adjoint of `take_rows`, added to `table`."""
     return table.at[index].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def clamp(value: Float[Array, "..."], low: ArrayLike, high: ArrayLike) -> Float[Array, "..."]:
+    """`jnp.clip` in two instructions rather than six, because it does not pass NaN on."""
+    value = jnp.where(value > low, value, low)
+    return jnp.where(value < high, value, high)
+
+
+def as_index(whole: Float[Array, "..."]) -> Integer[Array, "..."]:
+    """Whole numbers from 0 to 2^23 as indices, without the range checks of a conversion."""
+    if whole.dtype != jnp.float32:
+        return whole.astype(jnp.uint32)
+    return jax.lax.bitcast_convert_type(whole + 2.0**23, jnp.uint32) & jnp.uint32(2**23 - 1)
 
 
 def weighted_rows(table: Float[Array, "row lane"], taps: Iterable[Tap]) -> Float[Array, "*at lane"]:
@@ -39,7 +52,7 @@ def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
-def accumulate(term: Callable[[Int[Array, ""]], Array], count: int) -> Array:
+def accumulate(term: Callable[[Integer[Array, ""]], Array], count: int) -> Array:
     """The sum of `term(i)` for `i` below `count`, compiled once."""
     if count == 1:
         return stored(lambda: term(jnp.int32(0)))
@@ -62,6 +75,11 @@ def stored(compute: Callable[[], T]) -> T:
 def on_cpu() -> bool:
     """Whether to tune for caches. It never changes a result."""
     return jax.default_backend() == "cpu"
+
+
+def block_elements() -> int:
+    """How many numbers a loop should make at once: enough to share among cores, and few enough to stay cached."""
+    return 2**17 if on_cpu() else 2**24
 
 
 def even_parts(size: int, most: int, multiple: int = 1) -> tuple[int, int]:

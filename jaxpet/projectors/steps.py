@@ -13,7 +13,22 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpet.geometry import ImageGrid
-from jaxpet.operators.rows import TAPS, VECTOR, Tap, accumulate, add_rows, even_parts, stored, weighted_rows
+from jaxpet.operators.rows import (
+    TAPS,
+    VECTOR,
+    Tap,
+    accumulate,
+    add_rows,
+    as_index,
+    block_elements,
+    clamp,
+    even_parts,
+    stored,
+    weighted_rows,
+)
+
+# Zeros before and after each transaxial axis. A step clamped to the far edge also reads its neighbour.
+BORDER = (1, 2)
 
 PerLine = Float[Array | np.ndarray, "..."]
 
@@ -33,12 +48,18 @@ class Steps(NamedTuple):
 
     @classmethod
     def of(
-        cls, start_mm: Float[np.ndarray, "*line 2"], end_mm: Float[np.ndarray, "*line 2"], grid: ImageGrid
+        cls,
+        start_mm: Float[np.ndarray, "*line 2"],
+        end_mm: Float[np.ndarray, "*line 2"],
+        grid: ImageGrid,
+        one_axis_per_view: bool = False,
     ) -> "Steps":
         """Lines with two knots, 0 at the start and 1 at the end."""
         # At 45 degrees the choice of axis is a matter of rounding. Make it in float32, as other toolkits do.
         travel = np.abs(end_mm.astype(np.float32) - start_mm.astype(np.float32))
         along_x = travel[..., 1] > travel[..., 0]
+        if one_axis_per_view:
+            along_x = np.broadcast_to(along_x[:, :1], along_x.shape)
         start, end = ((point - grid.origin_mm[-2:]) / grid.voxel_mm[-2:] for point in (start_mm, end_mm))
         (a0, b0), (a1, b1) = (
             np.moveaxis(np.where(along_x[..., None], p[..., ::-1], p), -1, 0) for p in (start, end)
@@ -70,40 +91,47 @@ class Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class Stepper:
-    """Sums image columns into knots, and back, for a block of lines.
+    """Sums image columns into knots, and back, for a block of lines. The caller multiplies by `step_mm`.
 
-    `window` bounds the number of steps that reach one knot.
+    Columns have a border of zeros, on which steps outside the image land, so that they need no mask.
+    `window` bounds the steps that reach one knot, and `ends_inside` says whether any line ends in the image.
     """
 
     shape: tuple[int, int]
     knots: int
     window: int
+    ends_inside: bool
+
+    @property
+    def padded_shape(self) -> tuple[int, int]:
+        return self.shape[0] + sum(BORDER), self.shape[1] + sum(BORDER)
 
     def forward(self, lines: Steps, columns: Float[Array, "pixel depth"]) -> Float[Array, "knot line depth"]:
-        groups, group = even_parts(self.window, TAPS // 2)
+        is_scalar = columns.shape[1] < VECTOR
+        groups, group = even_parts(self.window, TAPS if is_scalar else TAPS // 2)
         lines = jax.tree.map(lambda values: values[None], lines)
         knot = jnp.arange(self.knots, dtype=columns.dtype)[:, None]
         first = jnp.zeros_like(knot)
         if self.window < max(self.shape):
-            reach = 1 / jnp.abs(lines.knot_slope)
-            first = jnp.floor((knot - lines.knot) / lines.knot_slope - reach) + 1
+            first = jnp.floor((knot - lines.knot) / lines.knot_slope - 1 / jnp.abs(lines.knot_slope)) + 1
+        frame = self._frame(lines)
 
         def taps_of(step: Array) -> list[Tap]:
-            share = (
-                1
-                if self.knots == 1
-                else jnp.maximum(0, 1 - jnp.abs(lines.knot + lines.knot_slope * step - knot))
-            )
-            return self._taps(lines, step, share)
+            taps = self._taps(lines, frame, step)
+            if self.knots == 1:
+                return taps
+            share = clamp(1 - jnp.abs(lines.knot + lines.knot_slope * step - knot), 0, 1)
+            return [(pixel, weight * share) for pixel, weight in taps]
 
         def group_sum(index: Array) -> Array:
             steps = first + (index * group).astype(columns.dtype)
-            if columns.shape[1] < VECTOR:
+            if is_scalar:
                 return weighted_rows(
                     columns, (tap for offset in range(group) for tap in taps_of(steps + offset))
                 )
-            offsets = jnp.arange(group, dtype=columns.dtype)[:, None, None]
-            stacked = stored(lambda: jax.vmap(lambda offset: taps_of(steps + offset))(offsets))
+            stacked = stored(
+                lambda: jax.vmap(lambda i: taps_of(steps + i))(jnp.arange(group, dtype=steps.dtype))
+            )
             return weighted_rows(
                 columns, ((pixel[i], weight[i]) for i in range(group) for pixel, weight in stacked)
             )
@@ -111,53 +139,61 @@ class Stepper:
         return accumulate(group_sum, groups)
 
     def adjoint(
-        self, lines: Steps, sums: Float[Array, "knot line depth"], columns: Float[Array, "pixel depth"]
+        self, lines: Steps, sums: Float[Array, "knot_and_line depth"], columns: Float[Array, "pixel depth"]
     ) -> Float[Array, "pixel depth"]:
         """Add the back projection of `sums` to `columns`."""
-        _, count, depth = sums.shape
         lines = jax.tree.map(lambda values: values[None], lines)
-        groups, group = even_parts(max(self.shape), math.ceil(2**17 / (count * depth)))
+        groups, group = even_parts(
+            max(self.shape), math.ceil(block_elements() / (lines.low.size * sums.shape[1]))
+        )
+        frame = self._frame(lines)
 
         def add_group(index: Array, columns: Array) -> Array:
             step = (index * group + jnp.arange(group)).astype(sums.dtype)[:, None]
-            pixels, knots = stored(lambda: (self._taps(lines, step, 1), self._knot_taps(lines, step)))
-            values = (
-                sums if self.knots == 1 else stored(lambda: weighted_rows(sums.reshape(-1, depth), knots))
-            )
+            pixels, knots = stored(lambda: (self._taps(lines, frame, step), self._knot_taps(lines, step)))
+            values = sums[None] if self.knots == 1 else stored(lambda: weighted_rows(sums, knots))
             for pixel, weight in pixels:
                 columns = add_rows(columns, pixel, weight[..., None] * values)
             return columns
 
         return jax.lax.fori_loop(0, groups, add_group, columns)
 
-    def _taps(self, lines: Steps, step: Array, share: Array | int) -> list[Tap]:
-        """The two pixels either side of each step, with the part of the step that lies between the line's ends."""
-        rows, row_length = self.shape
+    def _frame(self, lines: Steps) -> tuple[Array, ...]:
+        """For each line, the size and the stride of its main axis and of the other one."""
+        sizes = jnp.array(self.shape, lines.low.dtype)
+        strides = jnp.array([self.padded_shape[1], 1], jnp.uint32)
         along_x = lines.along_x > 0
-        steps, width = (
-            jnp.where(along_x, *sizes).astype(step.dtype) for sizes in (self.shape[::-1], self.shape)
-        )
-        covered = jnp.clip(jnp.minimum(step + 0.5, lines.high) - jnp.maximum(step - 0.5, lines.low), 0, 1)
-        weight = jnp.where((step >= 0) & (step < steps), covered * share * lines.step_mm, 0)
-        across = lines.across + lines.across_slope * step
-        taps = []
-        for near in (jnp.floor(across), jnp.floor(across) + 1):
-            y, x = jnp.where(along_x, near, step), jnp.where(along_x, step, near)
-            pixel = jnp.clip(y, 0, rows - 1).astype(jnp.int32) * row_length + jnp.clip(
-                x, 0, row_length - 1
-            ).astype(jnp.int32)
-            taps.append(
-                (pixel, jnp.where((near >= 0) & (near < width), weight * (1 - jnp.abs(across - near)), 0))
+        return stored(
+            lambda: tuple(
+                jnp.where(along_x, pair[1 - i], pair[i]) for pair in (sizes, strides) for i in (0, 1)
             )
-        return taps
+        )
+
+    def _taps(self, lines: Steps, frame: tuple[Array, ...], step: Array) -> list[Tap]:
+        """The two pixels either side of each step."""
+        steps, width, step_stride, stride = frame
+        across = clamp(lines.across + lines.across_slope * step, -1, width)
+        below = jnp.floor(across)
+        # With one knot on a square, all lines take the same steps, and the compiler can share that work.
+        last = self.shape[0] if self.shape[0] == self.shape[1] else steps
+        pixel = (
+            as_index(clamp(step, -1, last) + BORDER[0]) * step_stride + as_index(below + BORDER[0]) * stride
+        )
+        taps = [(pixel, 1 - (across - below)), (pixel + stride, across - below)]
+        if not self.ends_inside:
+            return taps
+        covered = clamp(clamp(lines.high - step, -0.5, 0.5) - clamp(lines.low - step, -0.5, 0.5), 0, 1)
+        return [(pixel, weight * covered) for pixel, weight in taps]
 
     def _knot_taps(self, lines: Steps, step: Array) -> list[Tap]:
+        if self.knots == 1:
+            return []
         position = lines.knot + lines.knot_slope * step
         below, line = (
-            jnp.clip(jnp.floor(position), 0, self.knots - 2),
-            jnp.arange(position.shape[1], dtype=jnp.int32)[None],
+            clamp(jnp.floor(position), 0, self.knots - 2),
+            jnp.arange(lines.low.size, dtype=jnp.uint32),
         )
         return [
-            (knot.astype(jnp.int32) * line.size + line, jnp.maximum(0, 1 - jnp.abs(position - knot)))
+            (as_index(knot) * line.size + line[None], clamp(1 - jnp.abs(position - knot), 0, 1))
             for knot in (below, below + 1)
         ]

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxpet._checks import (
     all_nonnegative,

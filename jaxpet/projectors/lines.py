@@ -1,0 +1,144 @@
+"""The projector for a list of lines or events."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxpet._checks import is_traced
+from jaxpet.geometry import ImageGrid, Lines
+from jaxpet.geometry.tof import FWHM_PER_SIGMA
+from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.primitive import apply_kernels
+from jaxpet.projectors.line_kernels import LineKernels
+from jaxpet.projectors.rays import Segments, trace
+
+_SET_UP_CHUNK = 2**18
+
+
+class ListedLines(eqx.Module):
+    """One row for each line: its start, its end, then its kernel's centre and its sigma where it has them."""
+
+    rows: Float[Array, "line column"]
+    ndim: int = eqx.field(static=True)
+    has_centre: bool = eqx.field(static=True)
+    common_sigma_mm: float | None = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def chunk(self, first: Array, size: int) -> Segments:
+        columns = jax.lax.dynamic_slice_in_dim(self.rows, first, size).T
+        start, end, rest = jnp.split(columns, [self.ndim, 2 * self.ndim])
+        sigma = rest[-1] if len(rest) > self.has_centre else None
+        if self.common_sigma_mm is not None:
+            sigma = jnp.full(size, self.common_sigma_mm, columns.dtype)
+        return Segments(start, end, rest[0] if self.has_centre else None, sigma)
+
+
+class LineProjector(LinearOperator):
+    """Joseph's line integrals along any segments, clipped at their ends.
+
+    Lines are kept in order of main axis, first plane and length, so that a chunk walks the same planes together.
+    `order` lists them in that order and `position` is its inverse; a subset is left as it was asked for.
+    """
+
+    lines: ListedLines
+    order: Int[Array, " line"] | None
+    position: Int[Array, " line"] | None
+    kernels: LineKernels = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, lines: Lines, grid: ImageGrid) -> "LineProjector":
+        if lines.start.ndim != 2:
+            raise ValueError("These are stacked lists of lines. Build their projectors inside `jax.vmap`.")
+        if lines.start.shape[1] != grid.ndim:
+            raise ValueError(
+                f"The lines are {lines.start.shape[1]}D but the grid is {grid.ndim}D. Use one of each kind."
+            )
+        tof = lines.tof
+        bin_mm = None if tof is None or lines.tof_mm is not None else tof.bin_mm
+        kernels = LineKernels(grid, bin_mm, tof if len(lines.shape) == 2 else None)
+        if is_traced(lines):
+            listed = _listed(lines, jnp)
+            order = jnp.argsort(_sort_keys(jax.lax.stop_gradient(listed), kernels)).astype(jnp.int32)
+            rows, position = (
+                listed.rows[order],
+                jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32)),
+            )
+        else:
+            listed = _listed(jax.tree.map(np.asarray, lines), np)
+            order = np.argsort(_host_sort_keys(listed, kernels), kind="stable").astype(np.int32)
+            rows, position = np.take(listed.rows, order, axis=0), np.empty_like(order)
+            position[order] = np.arange(len(order), dtype=np.int32)
+        return cls(*jax.device_put((dataclasses.replace(listed, rows=rows), order, position)), kernels)
+
+    @property
+    def in_shape(self) -> Shape:
+        return self.kernels.grid.shape
+
+    @property
+    def out_shape(self) -> Shape:
+        return (self.lines.size,) if self.kernels.all_bins is None else (self.kernels.bins, self.lines.size)
+
+    @property
+    def view_axis(self) -> int:
+        return -1
+
+    def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
+        y = apply_kernels(self.kernels, self.lines, x, (self.kernels.bins, self.lines.size), adjoint=False)
+        y = y.reshape(self.out_shape)
+        if self.position is None or y.size == 0:
+            return y
+        return y.at[..., self.position].get(mode="promise_in_bounds", unique_indices=True)
+
+    def take_views(self, views: Int[Array, " view"]) -> "LineProjector":
+        rows = self.lines.rows[views if self.position is None else self.position[views]]
+        return LineProjector(dataclasses.replace(self.lines, rows=rows), None, None, self.kernels)
+
+    def view_at(self, rank: Int[Array, " view"]) -> Int[Array, " view"]:
+        return rank if self.order is None else self.order[rank]
+
+
+def _listed(lines: Lines, xp: Any) -> ListedLines:
+    tof, centre, columns = lines.tof, lines.tof_mm, [lines.start, lines.end]
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(lines.start.dtype, np.float32))
+    if tof is not None and lines.tof_bin is not None:
+        centre = (lines.tof_bin.astype(dtype) - (tof.bins - 1) / 2) * tof.bin_mm
+    if centre is not None:
+        columns.append(centre[:, None])
+    if lines.tof_fwhm_mm is not None:
+        columns.append(lines.tof_fwhm_mm[:, None] / FWHM_PER_SIGMA)
+    common = tof.sigma_mm if tof is not None and lines.tof_fwhm_mm is None else None
+    return ListedLines(
+        xp.concatenate(columns, axis=1, dtype=dtype), lines.start.shape[1], centre is not None, common
+    )
+
+
+@eqx.filter_jit
+def _sort_keys(lines: ListedLines, kernels: LineKernels) -> Int[Array, " line"]:
+    """16 bits, which NumPy sorts in linear time. Lines that miss the image go last."""
+    rays = trace(lines.chunk(jnp.int32(0), lines.size), kernels.grid, kernels.bin_mm)
+    planes = max(kernels.grid.shape) + 1
+    first, count = (
+        (rays.first * min(1, 256 / planes)).astype(jnp.int32),
+        (rays.count * (64 / planes)).astype(jnp.int32),
+    )
+    return jnp.where(rays.count > 0, rays.axis << 14 | first << 6 | count, 3 << 14).astype(jnp.uint16)
+
+
+def _host_sort_keys(lines: ListedLines, kernels: LineKernels) -> Int[np.ndarray, " line"]:
+    """Work in chunks of few sizes, so that memory stays small and a new length rarely recompiles."""
+    size = _SET_UP_CHUNK if lines.size > _SET_UP_CHUNK // 16 else _SET_UP_CHUNK // 16
+    keys = np.empty(lines.size, np.uint16)
+    with jax.ensure_compile_time_eval():
+        for first in range(0, lines.size, size):
+            rows = lines.rows[first : first + size]
+            chunk = dataclasses.replace(lines, rows=np.pad(rows, ((0, size - len(rows)), (0, 0))))
+            keys[first : first + size] = np.asarray(_sort_keys(chunk, kernels))[: len(rows)]
+    return keys

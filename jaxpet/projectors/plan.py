@@ -1,0 +1,97 @@
+"""Setting up the sinogram projector for a geometry and a grid."""
+
+import math
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxpet.geometry import TOF, ImageGrid, ParallelBeam, SinogramGeometry
+from jaxpet.geometry.field_of_view import FieldOfView
+from jaxpet.operators.rows import VECTOR
+from jaxpet.operators.sparse import SparseRows
+from jaxpet.projectors.bin_lines import BinProjector
+from jaxpet.projectors.knots import axial_table, knots_per_line, place_knots
+from jaxpet.projectors.pixel_driven import lines_per_pixel
+from jaxpet.projectors.sinogram import SinogramProjector, SteepBins
+from jaxpet.projectors.sinogram_kernels import SinogramKernels, SinogramTables
+from jaxpet.projectors.steps import Stepper, Steps
+from jaxpet.projectors.tof_nodes import KNOTS_PER_NODE, TofNodes, node_spacing_mm
+
+
+def plan_sinogram(geometry: ParallelBeam | SinogramGeometry, grid: ImageGrid) -> SinogramProjector:
+    shape, tof = (grid.shape[-2], grid.shape[-1]), geometry.tof
+    if isinstance(geometry, ParallelBeam):
+        corner = np.abs(grid.center_mm) + np.array(grid.size_mm) / 2 + 2 * np.array(grid.voxel_mm)
+        start, end = geometry.endpoints(float(np.linalg.norm(corner)))
+        slices, z_mm, z = 1, np.zeros((2, 1)), np.zeros((2, 1))
+    else:
+        (start, end), z_mm = geometry.transaxial_endpoints(), np.array(geometry.axial_endpoints())
+        slices, z = grid.shape[0], (z_mm - grid.origin_mm[0]) / grid.voxel_mm[0]
+
+    lines = Steps.of(start, end, grid, one_axis_per_view=isinstance(geometry, ParallelBeam))
+    first, last = lines.span(shape)
+    hits = first <= last
+    if not hits.any():
+        raise ValueError("No line of the geometry crosses the grid. Check its `center_mm` and `voxel_mm`.")
+    crossing = np.flatnonzero(hits.any(axis=0))
+    kept = slice(int(crossing[0]), int(crossing[-1]) + 1)
+
+    # A line is steep if it climbs further than it travels along x or y.
+    climb_mm, steep = z_mm[1] - z_mm[0], None
+    travel_mm = np.where(hits, np.abs(end - start).max(axis=-1), np.inf).min(axis=0)
+    planes, radial = (
+        np.flatnonzero(np.abs(climb_mm) > travel_mm.min()),
+        np.flatnonzero(travel_mm < np.abs(climb_mm).max()),
+    )
+    if isinstance(geometry, SinogramGeometry) and len(planes):
+        indices = jax.device_put((planes.astype(np.int32), (radial - kept.start).astype(np.int32)))
+        steep = SteepBins(BinProjector.of(geometry, grid, planes, radial), *indices)
+    is_shared = np.ones(len(climb_mm), bool)
+    if len(radial) == len(crossing) and len(planes) < len(climb_mm):
+        is_shared[planes] = False
+
+    longest_mm, knots = math.hypot(lines.length_mm.max(), np.abs(climb_mm).max()), np.array([0.5])
+    window, steps = max(shape), float(np.median((last - first + 1)[hits]))
+    if tof is not None or climb_mm.any():
+        per_line = _knots_per_line(
+            np.diff(z, axis=0)[0, is_shared], steps, float(np.median(lines.step_mm)), longest_mm, tof
+        )
+        fractions = np.array([(lines.knot + lines.knot_slope * step)[hits] for step in (first, last)])
+        knots = place_knots(fractions.min(), fractions.max(), per_line)
+        spacing = knots[1] - knots[0]
+        lines = lines._replace(knot=(lines.knot - knots[0]) / spacing, knot_slope=lines.knot_slope / spacing)
+        window = min(window, math.ceil(2 / np.abs(lines.knot_slope[hits]).min()))
+
+    depth = slices if slices < VECTOR else math.ceil(slices / VECTOR) * VECTOR
+    table, nodes = axial_table(*np.where(is_shared, z, -2), knots, slices, depth), None
+    if tof is not None:
+        nodes, table = TofNodes.plan(tof, knots, longest_mm, climb_mm, table)
+    is_identity = table.shape == (1, 1) and table.sum() == 1
+    to_planes, from_planes = (None, None) if is_identity else (SparseRows.of(table), SparseRows.of(table.T))
+
+    ends_inside = bool(((first < lines.low + 0.5) | (last > lines.high - 0.5))[hits].any())
+    lines = jax.tree.map(lambda values: values[:, kept], lines)
+    per_pixel = lines_per_pixel(lines) if isinstance(geometry, ParallelBeam) and tof is None else None
+    return SinogramProjector(
+        SinogramTables(jax.device_put(lines), to_planes, from_planes, jax.device_put(climb_mm), nodes),
+        steep,
+        SinogramKernels(Stepper(shape, len(knots), window, ends_inside), slices, depth, per_pixel),
+        grid,
+        geometry.shape[:-2],
+        (kept.start, hits.shape[1] - kept.stop),
+        FieldOfView.of(geometry),
+    )
+
+
+def _knots_per_line(
+    climb: Float[np.ndarray, " plane"], steps: float, step_mm: float, longest_mm: float, tof: TOF | None
+) -> float:
+    if tof is None:
+        return knots_per_line(climb, steps)
+    # Only the steps inside its kernel reach a bin.
+    in_kernel = math.hypot(2 * math.sqrt(math.pi) * tof.sigma_mm, tof.bin_mm) / step_mm
+    nodes = longest_mm / node_spacing_mm(tof)
+    return nodes * max(
+        KNOTS_PER_NODE, math.ceil(knots_per_line(climb, max(1, min(steps, in_kernel))) / nodes)
+    )
