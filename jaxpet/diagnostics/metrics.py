@@ -1,6 +1,6 @@
 """How close an image is to a known one.
 
-Each metric takes one image and works under `jit`, `vmap` and `grad`, so it can be a loss or a solver's `record`.
+Each takes one image and works under `jit`, `vmap` and `grad`, so it can be a loss or a solver's `record`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -56,7 +56,7 @@ def contrast_recovery(image: ArrayLike, truth: ArrayLike, region: ArrayLike, bac
 
 
 def background_variability(image: ArrayLike, regions: Sequence[ArrayLike] | ArrayLike) -> Scalar:
-    """NEMA NU 2's background variability: the sample standard deviation of the regions' means, over their mean.
+    """NEMA NU 2's background variability: the sample standard deviation of region means, over their mean.
 
     Args:
         image: One image.
