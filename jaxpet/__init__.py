@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jaxpet.geometry import TOF, ImageGrid, Lines, ParallelBeam, Scanner, SinogramGeometry, scanners
-from jaxpet.models import EmissionModel, deviance, log_likelihood
+from jaxpet.models import EmissionModel, ListModeModel, deviance, log_likelihood
 from jaxpet.operators import LinearOperator, MatrixOperator
 from jaxpet.physics import GaussianBlur, attenuation_factors
 from jaxpet.projectors import projector
@@ -21,6 +21,7 @@ __all__ = [
     "ImageGrid",
     "LinearOperator",
     "Lines",
+    "ListModeModel",
     "MatrixOperator",
     "ParallelBeam",
     "Reconstruction",

@@ -68,7 +68,7 @@ class Model(eqx.Module):
 
         All subsets have one shape: a shorter one ends with a view that expects no counts.
         """
-        views = jnp.minimum(self._subset_views(index, count), self.views - 1)
+        views, _ = self._subset_views(index, count)
         parts = (self.subset_of(self.factors, index, count), self.subset_of(self.background, index, count))
         return eqx.tree_at(
             lambda model: (model.operator, model.factors, model.background),
@@ -78,17 +78,30 @@ class Model(eqx.Module):
 
     def subset_of(self, data: ArrayLike, index: int | Int[Array, ""], count: int) -> Array:
         """The part of counts, or of anything that broadcasts to them, that matches `subset(index, count)`."""
-        axis, views = self.operator.view_axis, self._subset_views(index, count)
+        axis, (views, exists) = self.operator.view_axis, self._subset_views(index, count)
         data = _with_rank(jnp.asarray(data), len(self.operator.out_shape))
         if data.shape[axis] > 1:
             data = jnp.take(data, views, axis=axis, mode="clip")
         if self.views % count == 0:
             return data
-        exists = (views < self.views).reshape(-1, *(1,) * (-axis - 1))
+        exists = exists.reshape(-1, *(1,) * (-axis - 1))
         return jnp.where(_with_rank(exists, data.ndim), data, jnp.zeros((), data.dtype))
 
-    def _subset_views(self, index: int | Int[Array, ""], count: int) -> Int[Array, " view"]:
-        return index + count * jnp.arange(math.ceil(self.views / count), dtype=jnp.int32)
+    def _subset_views(
+        self, index: int | Int[Array, ""], count: int
+    ) -> tuple[Int[Array, " view"], Bool[Array, " view"]]:
+        """The views of a subset, and which of them are more than padding."""
+        views = index + count * jnp.arange(math.ceil(self.views / count), dtype=jnp.int32)
+        return jnp.minimum(views, self.views - 1), views < self.views
+
+
+def checked_operator(operator: LinearOperator) -> LinearOperator:
+    if not isinstance(operator, LinearOperator):
+        raise TypeError(
+            f"`operator` is a {type(operator).__name__}, not an operator. "
+            "Use `projector(geometry, grid)` or `MatrixOperator(matrix)`."
+        )
+    return operator
 
 
 def per_bin(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Float[Array, "..."]:
