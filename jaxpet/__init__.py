@@ -12,7 +12,7 @@ from jaxpet.projectors import projector
 from jaxpet.solvers import Reconstruction, Status, em_step, maxent, mlem, osem, stopping
 
 if TYPE_CHECKING:
-    from jaxpet import diagnostics, io, phantoms, plot, uncertainty
+    from jaxpet import diagnostics, io, listmode, phantoms, plot, uncertainty
 
 __all__ = [
     "TOF",
@@ -33,6 +33,7 @@ __all__ = [
     "diagnostics",
     "em_step",
     "io",
+    "listmode",
     "log_likelihood",
     "maxent",
     "mlem",
