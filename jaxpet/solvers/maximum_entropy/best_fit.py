@@ -66,14 +66,18 @@ def best_fit(problem: Problem, wanted: Flag, pairs: Count, budget: Budget) -> Fi
         plain = jnp.maximum(image + gradient / divisor * (problem.measure if gaussian else image), 0)
         uphill = (gradient * (plain - state.previous)).sum() > 0
         since_restart = jnp.where(uphill, state.since_restart + 1, 0)
-        ahead = plain + since_restart / (since_restart + 3) * (plain - state.previous)
-        # EM cannot revive a voxel that has reached 0.
-        floor = 0 if gaussian else jnp.maximum(plain / 2, eps / 2 * size * problem.measure)
+        momentum = since_restart / (since_restart + 3)
+        if gaussian:
+            ahead = jnp.maximum(plain + momentum * (plain - state.previous), 0)
+        else:
+            # EM multiplies, so its momentum does too, and a voxel that reached 0 could not return.
+            growth = jnp.clip(plain / jnp.where(state.previous > 0, state.previous, 1), 0.5, 2)
+            ahead = jnp.maximum(plain * growth**momentum, eps / 2 * size * problem.measure)
         pairs = state.fit.pairs + state.going
         going = state.going & ~converged & (pairs < budget.pairs) & jnp.isfinite(gap)
         if budget.bar is not None:
             loop.advance(budget.bar)
-        fit = Fit(jnp.where(going, jnp.maximum(ahead, floor), image), deviance, converged, pairs)
+        fit = Fit(jnp.where(going, ahead, image), deviance, converged, pairs)
         return _State(fit, plain, since_restart, going)
 
     deviance = noise.deviance(size * problem.flat + noise.background)

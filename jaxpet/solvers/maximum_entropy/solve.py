@@ -3,6 +3,7 @@
 import warnings
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -11,6 +12,7 @@ from jaxpet._checks import is_traced, positive_number, whole_number
 from jaxpet.models import EmissionModel
 from jaxpet.solvers import loop
 from jaxpet.solvers.maximum_entropy.bound import DEFAULT_BOUND_PAIRS, default_bound
+from jaxpet.solvers.maximum_entropy.derivative import held_fixed, with_derivatives
 from jaxpet.solvers.maximum_entropy.descent import Budget, Verdict
 from jaxpet.solvers.maximum_entropy.problem import Problem
 from jaxpet.solvers.maximum_entropy.regimes import Answer, Regime, try_best_fit, try_dual, try_measure
@@ -71,15 +73,20 @@ def maxent(
     A bound that cannot be met gives the maximum-likelihood image with `Status.INFEASIBLE`. Outside `jit` and
     `vmap`, that and any failure to converge also raise a `MaxEntWarning`.
 
+    The image, the multiplier and the deviance are differentiable by the model and by every array argument. A
+    derivative solves one linear system at the solution, in at most `max_pairs` pairs, and stores no iterate.
+    Voxels of 0 stay at 0, and the infinite slope of the deviance at a count of 0 is left out.
+
     Example:
         >>> result = maxent(model, counts)
         >>> result.image, result.deviance, Regime(int(result.regime))
     """
     tolerance = positive_number("tolerance", tolerance)
     max_pairs = whole_number("max_pairs", max_pairs, 3)
-    problem = Problem.of(model, counts, 0.0 if deviance is None else deviance, measure, sigma)
+    posed = Problem.of(model, counts, 0.0 if deviance is None else deviance, measure, sigma)
     if deviance is None:
-        problem = problem.with_bound(default_bound(problem, progress))
+        posed = posed.with_bound(default_bound(held_fixed(posed), progress))
+    problem = held_fixed(posed)
     # Only a traced bound needs both the solver for 0 and the one for other values.
     is_zero = [False, True] if is_traced(deviance) else [deviance is not None and np.asarray(deviance) == 0]
 
@@ -89,13 +96,14 @@ def maxent(
         for exact in is_zero:
             answer = try_dual(problem, answer, budget, bool(exact))
         answer = try_best_fit(problem, answer, budget)
-    result = loop.reported(_result(problem, answer, budget, DEFAULT_BOUND_PAIRS if deviance is None else 0))
+    result = loop.reported(_result(posed, answer, budget, DEFAULT_BOUND_PAIRS if deviance is None else 0))
     _warn(result)
     return result
 
 
 @eqx.filter_jit
 def _result(problem: Problem, answer: Answer, budget: Budget, extra_pairs: int) -> MaxEntReconstruction:
+    answer, unit = with_derivatives(problem, answer, budget), jax.lax.stop_gradient(problem.unit)
     status = jnp.select(
         [
             answer.verdict == Verdict.SOLVED,
@@ -105,9 +113,7 @@ def _result(problem: Problem, answer: Answer, budget: Budget, extra_pairs: int) 
         [Status.OK, Status.INFEASIBLE, Status.ITERATION_LIMIT],
         Status.STALLED,
     )
-    image, status = loop.judged(
-        jnp.where(problem.sound, answer.image / problem.unit, jnp.nan), problem.valid, status
-    )
+    image, status = loop.judged(jnp.where(problem.sound, answer.image / unit, jnp.nan), problem.valid, status)
     return MaxEntReconstruction(
         image=image,
         history=None,
