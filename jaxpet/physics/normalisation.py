@@ -1,0 +1,224 @@
+"""Crystal efficiencies, and their product over the crystal pairs of each bin."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced, whole_number
+from jaxpet.geometry import Scanner, SinogramGeometry
+from jaxpet.operators.rows import TAPS, stored, take_rows
+
+Crystals = Float[Array, "ring crystal"]
+Bins = Float[Array, "plane view radial"]
+
+# Bins that merge many pairs say little about each crystal. Momentum makes up for the short steps.
+_MOMENTUM = 0.6
+
+
+def live_crystals(scanner: Scanner) -> Bool[np.ndarray, "ring crystal"]:
+    """Which positions hold a crystal: all of them, except in a Siemens mMR, where every ninth is a gap."""
+    live = np.ones((scanner.rings, scanner.crystals_per_ring), bool)
+    if "mmr" in scanner.name.lower() and scanner.crystals_per_ring == 504:
+        live[:, ::9] = False
+    return live
+
+
+def has_crystal_pairs(geometry: object) -> bool:
+    """Whether bins are sums over crystal pairs: not so if they are arc-corrected or resampled in angle."""
+    if not isinstance(geometry, SinogramGeometry) or geometry.arc_bin_mm is not None:
+        return False
+    return 2 * geometry.views * geometry.mash == geometry.scanner.crystals_per_ring
+
+
+def pairs_per_bin(geometry: SinogramGeometry, efficiencies: ArrayLike | None = None) -> Bins:
+    """The sum, over the crystal pairs of each bin, of the product of their two efficiencies.
+
+    This is the bin's share of a model's factors. It has no time-of-flight axis, and broadcasts along one.
+
+    Args:
+        geometry: Any span and mashing, but not arc-corrected.
+        efficiencies: One value for each `(ring, crystal)`, with 0 for a gap or a dead crystal. By default
+            `live_crystals`, so that the result counts the pairs.
+    """
+    efficiencies = per_crystal("efficiencies", efficiencies, geometry)
+    return _pair_sums(_Pairs.of(geometry), efficiencies)
+
+
+def efficiencies_from_scan(
+    counts: ArrayLike,
+    geometry: SinogramGeometry,
+    expected: ArrayLike,
+    *,
+    live: ArrayLike | None = None,
+    iterations: int = 20,
+) -> Crystals:
+    """The most likely crystal efficiencies, with a mean of 1, from a scan of a known source.
+
+    The model is `counts ~ scale * expected * pairs_per_bin(geometry, efficiencies)`.
+
+    Args:
+        counts: The scan, usually of a uniform cylinder. Time-of-flight bins are summed.
+        geometry: Its geometry. Span 1 without mashing tells the crystals apart best.
+        expected: What one pair of perfect crystals would count in each bin, on any scale, such as
+            `attenuation_factors(A, mu) * A(cylinder)`. Bins where it is 0 are left out.
+        live: Which positions hold a crystal. By default `live_crystals`.
+        iterations: Passes over the sinogram.
+    """
+    counts, expected = summed_tof("counts", counts, geometry), summed_tof("expected", expected, geometry)
+    efficiencies, scale = fit_crystals(counts, geometry, expected, live, iterations, 0.0)
+    if not is_traced(scale) and scale == 0:
+        raise ValueError(
+            "`counts` is 0 wherever `expected` is not. Give a scan of the source that it describes."
+        )
+    return efficiencies
+
+
+def check_geometry(geometry: SinogramGeometry) -> None:
+    if not isinstance(geometry, SinogramGeometry):
+        raise TypeError(f"A {type(geometry).__name__} has no rings of crystals. Use a SinogramGeometry.")
+
+
+def per_crystal(name: str, values: ArrayLike | None, geometry: SinogramGeometry) -> Crystals:
+    """Check one value for each crystal. `None` gives 1 for each live one."""
+    check_geometry(geometry)
+    scanner = geometry.scanner
+    values = live_crystals(scanner) if values is None else values
+    check_shape(name, values, (scanner.rings, scanner.crystals_per_ring))
+    check_nonnegative(name, values, "Give finite values of at least 0; a gap or a dead crystal has 0.")
+    return as_float(values)
+
+
+def summed_tof(name: str, values: ArrayLike, geometry: SinogramGeometry) -> Bins:
+    """Check a sinogram that may have the geometry's time-of-flight axis, and sum that axis."""
+    check_geometry(geometry)
+    has_tof = jnp.ndim(values) > 3 and geometry.tof is not None
+    check_shape(name, values, geometry.shape if has_tof else geometry.shape[-3:])
+    check_nonnegative(name, values, "Give finite values of at least 0, with nothing subtracted.")
+    return _sum_first(values) if has_tof else as_float(values)
+
+
+def fit_crystals(
+    counts: Bins,
+    geometry: SinogramGeometry,
+    weights: Bins | None,
+    live: ArrayLike | None,
+    iterations: int,
+    prior_counts: float,
+) -> tuple[Crystals, Float[Array, ""]]:
+    """Fit `counts ~ scale * weights * pairs_per_bin(values)`; return values with a mean of 1, and the scale.
+
+    `prior_counts` draws each value towards the mean, with the weight of that many counts.
+    """
+    start = (per_crystal("live", live, geometry) > 0).astype(counts.dtype)
+    iterations = whole_number("iterations", iterations)
+    return _fit(_Pairs.of(geometry), counts, weights, start, prior_counts, iterations)
+
+
+class _Pairs(NamedTuple):
+    """Which crystals each bin joins. An index one past the last ring or plane stands for none."""
+
+    start_crystal: Int[Array | np.ndarray, "view mash radial"]
+    end_crystal: Int[Array | np.ndarray, "view mash radial"]
+    start_ring: Int[Array | np.ndarray, "pair plane"]
+    end_ring: Int[Array | np.ndarray, "pair plane"]
+    plane: Int[Array | np.ndarray, "start_ring end_ring"]
+
+    @classmethod
+    def of(cls, geometry: SinogramGeometry) -> "_Pairs":
+        plane = geometry.plane_of_rings()
+        pairs = np.argwhere(plane >= 0)[np.argsort(plane[plane >= 0], kind="stable")]
+        planes = plane[tuple(pairs.T)]
+        place = np.arange(len(planes)) - np.searchsorted(planes, planes)
+        rings = np.full((2, place.max(initial=0) + 1, geometry.planes), geometry.scanner.rings)
+        rings[:, place, planes] = pairs.T
+        return cls(*geometry.crystal_pairs(), rings[0], rings[1], np.where(plane < 0, geometry.planes, plane))
+
+    def sums(self, start: Array, end: Array) -> Float[Array, "plane radial"]:
+        """One view of `pairs_per_bin`, from the values at its two ends, each `(ring, mash, radial)`."""
+        start, end = _padded(start), _padded(end)
+
+        def add(total: Array, rings: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + take_rows(start, rings[0]) * take_rows(end, rings[1]), None
+
+        total = jnp.zeros_like(start, shape=(self.start_ring.shape[1], *start.shape[1:]))
+        return jax.lax.scan(add, total, (self.start_ring, self.end_ring), unroll=TAPS)[0].sum(axis=1)
+
+    def fans(self, bins: Float[Array, "plane radial"], start: Array, end: Array) -> tuple[Array, Array]:
+        """The gradient of `vdot(bins, sums(start, end))`, by gathers, which are far quicker than scatters."""
+        bins = _padded(bins)[:, None]
+
+        def add(total: Array, partner: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + take_rows(bins, partner[0]) * partner[1][None], None
+
+        return (
+            jax.lax.scan(add, jnp.zeros_like(start), (self.plane.T, end), unroll=TAPS)[0],
+            jax.lax.scan(add, jnp.zeros_like(end), (self.plane, start), unroll=TAPS)[0],
+        )
+
+
+def _padded(values: Array) -> Array:
+    return stored(lambda: jnp.concatenate([values, jnp.zeros_like(values[:1])]))
+
+
+@jax.jit
+def _sum_first(values: ArrayLike) -> Array:
+    return as_float(values).sum(axis=0)
+
+
+@jax.jit
+def _pair_sums(pairs: _Pairs, values: Crystals) -> Bins:
+    view = jax.checkpoint(lambda crystals: pairs.sums(values[:, crystals[0]], values[:, crystals[1]]))
+    return jax.lax.map(view, (pairs.start_crystal, pairs.end_crystal)).swapaxes(0, 1)
+
+
+@functools.partial(jax.jit, static_argnames="iterations")
+def _fit(
+    pairs: _Pairs, counts: Bins, weights: Bins | None, live: Crystals, prior_counts: float, iterations: int
+) -> tuple[Crystals, Float[Array, ""]]:
+    def counts_by_crystal(values: Crystals) -> Float[Array, "2 ring crystal"]:
+        """Each crystal's share of the counts, and what it is expected to count at a scale of 1."""
+
+        @jax.checkpoint
+        def add_view(totals: Array, view: Int[Array, ""]) -> tuple[Array, None]:
+            first, second = jnp.asarray(pairs.start_crystal)[view], jnp.asarray(pairs.end_crystal)[view]
+            start, end, seen = values[:, first], values[:, second], counts[:, view]
+            weight = jnp.ones_like(seen) if weights is None else weights[:, view].astype(seen.dtype)
+            excess = ratio(jnp.where(weight > 0, seen, 0), pairs.sums(start, end), 0)
+            at_start, at_end = (
+                jnp.stack(fans)
+                for fans in zip(*(pairs.fans(b, start, end) for b in (excess, weight)), strict=True)
+            )
+            return totals.at[:, :, first].add(at_start).at[:, :, second].add(at_end), None
+
+        totals = jnp.zeros_like(counts, shape=(2, *values.shape))
+        return values[None] * jax.lax.scan(add_view, totals, jnp.arange(counts.shape[1]))[0]
+
+    def normalised(values: Crystals) -> Crystals:
+        return ratio(values * live.sum(), values.sum(), 0)
+
+    @jax.checkpoint
+    def step(state: tuple[Crystals, Crystals], _: None) -> tuple[tuple[Crystals, Crystals], None]:
+        values, previous = state
+        seen, expected = counts_by_crystal(values)
+        expected *= ratio(seen.sum(), expected.sum(), 0)
+        # Both ends of a pair move at once, so each takes the square root of EM's gain.
+        gain = ratio(seen + prior_counts, expected + prior_counts * values, 1)
+        updated = normalised(values * _power(gain, 0.5))
+        return (updated * _power(ratio(updated, previous, 1), _MOMENTUM), updated), None
+
+    (_, values), _ = jax.lax.scan(step, (live, live), length=iterations)
+    seen, expected = counts_by_crystal(values)
+    return values, ratio(seen.sum(), expected.sum(), 0)
+
+
+def ratio(top: Array, bottom: Array, otherwise: ArrayLike) -> Array:
+    """`top / bottom`, or `otherwise` where `bottom` is not positive, with a finite gradient."""
+    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), otherwise)
+
+
+def _power(base: Array, exponent: float) -> Array:
+    return jnp.where(base > 0, jnp.where(base > 0, base, 1) ** exponent, 0)
