@@ -17,10 +17,14 @@ from jaxpet.operators.base import LinearOperator, Shape
 _SIGMAS = 4.0
 # Beyond this radius in voxels, a matrix product beats a sum of shifted copies.
 _MOST_SHIFTS = 8
+# A traced width is unknown, and its kernel must be summed beyond a thin image to be normalised.
+_TRACED_RADIUS = 64
 
 
 class GaussianBlur(LinearOperator):
     """A Gaussian blur, sampled at voxel centres out to 4 sigma, with zeros outside the image.
+
+    An axis of one voxel, such as z in a single slice, is not blurred.
 
     Args:
         grid: The image's grid.
@@ -42,10 +46,11 @@ class GaussianBlur(LinearOperator):
         check_nonnegative("fwhm_mm", widths, "Give a width of at least 0 mm.")
         self.grid = grid
         if is_traced(widths):
-            self.radii = grid.shape
+            radii = [max(size, _TRACED_RADIUS) for size in grid.shape]
         else:
             sigmas = np.asarray(widths) / FWHM_PER_SIGMA / np.array(grid.voxel_mm)
-            self.radii = tuple(math.ceil(_SIGMAS * sigma) for sigma in sigmas)
+            radii = [math.ceil(_SIGMAS * sigma) for sigma in sigmas]
+        self.radii = tuple(radius if size > 1 else 0 for radius, size in zip(radii, grid.shape, strict=True))
 
     @property
     def in_shape(self) -> Shape:

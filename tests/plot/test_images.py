@@ -98,3 +98,11 @@ def test_bad_images_are_refused():
             jp.plot.compare(**arguments)
     with pytest.raises(TypeError, match="by name"):
         jp.plot.compare(image, other=image)
+
+
+def test_orthogonal_views_keep_their_labels_under_a_title_of_two_lines():
+    grid = jp.ImageGrid((12, 28, 28), 20.0)
+    figure = jp.plot.orthogonal(np.ones(grid.shape), grid, title="one\ntwo")
+    figure.draw_without_rendering()
+    drawn = figure.get_tightbbox()
+    assert drawn.y0 >= 0 and drawn.y1 <= figure.get_figheight()

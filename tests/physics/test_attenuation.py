@@ -1,0 +1,21 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxpet as jp
+
+# Two lines, each through 50 voxels of 4 mm.
+A = jp.MatrixOperator(np.kron(np.eye(2), np.full(50, 4.0)), in_shape=(2, 50))
+WATER = np.full((2, 50), 0.0096)
+
+
+def test_200_mm_of_water_pass_a_seventh_batched_or_not():
+    np.testing.assert_allclose(jp.attenuation_factors(A, WATER), 0.1466, atol=1e-4)
+    batch = jax.vmap(lambda mu: jp.attenuation_factors(A, mu))(np.array([WATER, 0 * WATER]))
+    np.testing.assert_allclose(batch, [[0.1466] * 2, [1, 1]], atol=1e-4)
+
+
+@pytest.mark.parametrize(("mu", "cause"), [(WATER.T, "shape"), (WATER[None], "vmap"), (-WATER, "negative")])
+def test_bad_maps_are_refused(mu, cause):
+    with pytest.raises(ValueError, match=cause):
+        jp.attenuation_factors(A, mu)
