@@ -4,9 +4,10 @@ import math
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxpet._checks import check_nonnegative, is_traced
+from jaxpet._checks import check_nonnegative, check_shape, is_traced
 from jaxpet.models.base import Model, per_bin
 from jaxpet.models.likelihood import log_likelihood
 from jaxpet.models.poisson import sample_poisson
@@ -36,7 +37,7 @@ class EmissionModel(Model):
         self.factors = per_bin("factors", factors, operator.out_shape)
         self.background = per_bin("background", background, operator.out_shape)
 
-    def sensitivity(self, dtype: jnp.dtype | type = jnp.float32) -> Float[Array, "..."]:
+    def sensitivity(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "..."]:
         return self.backproject(jnp.ones(self.operator.out_shape, dtype))
 
     def log_likelihood(
@@ -60,6 +61,7 @@ class EmissionModel(Model):
         Factors and background scale together, as with a longer or shorter scan. With `background_fraction`,
         that share of the total is background instead: of the present shape, or uniform if there is none.
         """
+        check_shape("total", total, ())
         check_nonnegative("total", total, "Give the expected number of counts.")
         check_nonnegative("image", image, "Activity must be finite and at least 0.")
         trues, background, shape = self.project(image).sum(), self.total_background(), self.background

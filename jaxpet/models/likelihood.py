@@ -1,5 +1,7 @@
 """How well expected counts explain Poisson counts."""
 
+import math
+
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -26,8 +28,18 @@ def kl_terms(a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..
     v = (a_or_b - b) / (a_or_b + b)
     # log(a / b) = 2 atanh(v), whose first term cancels against b - a.
     series = v * (a_or_b - b) + 2 * a_or_b * v**3 * sum(v ** (2 * k) / (2 * k + 3) for k in range(7))
-    direct = a_or_b * jnp.log(a_or_b / b) - a_or_b + b
+    direct = a_or_b * _log_ratio(a_or_b, b) - a_or_b + b
     return jnp.where(a > 0, jnp.where(jnp.abs(v) < 0.1, series, direct), b)
+
+
+def _log_ratio(a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`log(a / b)`, even where the ratio is no float. `log(a) - log(b)` would lose digits everywhere."""
+    bits = jnp.finfo(jnp.result_type(a, b)).maxexp // 2
+    up, down, shift = 2.0**bits, 2.0**-bits, 2 * bits * math.log(2)
+    is_huge, is_tiny = a * down > b, b * down > a
+    scaled_a = a * jnp.where(is_huge, down, jnp.where(is_tiny, up, 1.0))
+    scaled_b = b * jnp.where(is_huge, up, jnp.where(is_tiny, down, 1.0))
+    return jnp.log(scaled_a / scaled_b) + jnp.where(is_huge, shift, jnp.where(is_tiny, -shift, 0.0))
 
 
 def deviance(counts: ArrayLike, mean: ArrayLike) -> Float[Array, ""]:
