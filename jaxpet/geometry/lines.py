@@ -51,7 +51,8 @@ class Lines(eqx.Module):
             )
         if self.end.shape != self.start.shape:
             raise ValueError(
-                f"`start` has shape {self.start.shape} but `end` has {self.end.shape}. Give both ends of every line."
+                f"`start` has shape {self.start.shape} but `end` has {self.end.shape}. "
+                "Give both ends of every line."
             )
         if tof_fwhm_mm is not None and np.ndim(tof_fwhm_mm) == 0:
             tof_fwhm_mm = _array(tof_fwhm_mm)[None].repeat(len(self))
@@ -86,7 +87,7 @@ class Lines(eqx.Module):
         return Lines(self.start, self.end)
 
     def padded(self, length: int | None = None) -> "Lines":
-        """Add lines of no length, which cost almost nothing, so that lists of different lengths share one shape.
+        """Add lines of no length, which cost almost nothing, so that lists of any length share one shape.
 
         By default the length is rounded up to a power of two.
         """
@@ -99,9 +100,8 @@ class Lines(eqx.Module):
             return (jnp if is_traced(values) else np).pad(values, widths, constant_values=fill)
 
         widths = None if self.tof_fwhm_mm is None else pad(self.tof_fwhm_mm, 1)
-        fields = {
-            field.name: getattr(jax.tree.map(pad, self), field.name) for field in dataclasses.fields(self)
-        }
+        padded = jax.tree.map(pad, self)
+        fields = {field.name: getattr(padded, field.name) for field in dataclasses.fields(self)}
         return Lines(**fields | {"tof_fwhm_mm": widths})
 
     @staticmethod
@@ -139,8 +139,8 @@ class Lines(eqx.Module):
             and not 0 <= (values := np.asarray(bins)).min() <= values.max() < self.tof.bins
         ):
             raise ValueError(
-                f"`tof_bin` runs from {values.min()} to {values.max()}, outside the bins 0 to {self.tof.bins - 1}. "
-                f"If yours are centred on 0, add {self.tof.bins // 2}."
+                f"`tof_bin` runs from {values.min()} to {values.max()}, outside the bins 0 to "
+                f"{self.tof.bins - 1}. If yours are centred on 0, add {self.tof.bins // 2}."
             )
 
 

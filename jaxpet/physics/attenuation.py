@@ -1,19 +1,37 @@
 """The loss of photon pairs on their way out of the body."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import check_nonnegative, check_shape
 from jaxpet.operators import LinearOperator
+from jaxpet.projectors.bin_lines import BinProjector
+from jaxpet.projectors.lines import LineProjector
+from jaxpet.projectors.tof_nodes import TofNodes
 
 
 def attenuation_factors(projector: LinearOperator, mu: ArrayLike) -> Float[Array, "..."]:
     """The share of pairs that survive along each line, `exp(-projector(mu))`.
 
     Args:
-        projector: Gives line integrals in mm.
+        projector: Gives line integrals in mm, without time of flight. The factors serve every bin of a line.
         mu: Attenuation at 511 keV in 1/mm; water has 0.0096.
     """
+    if any(map(_is_timed, jax.tree.leaves(projector, is_leaf=_is_timed))):
+        raise ValueError(
+            "`projector` has time of flight, but a pair is attenuated along its whole line. Use "
+            "`projector(geometry.with_tof(None), grid)`, or `projector(events.without_tof(), grid)`."
+        )
     check_shape("mu", mu, projector.in_shape)
     check_nonnegative("mu", mu, "Attenuation is in 1/mm and at least 0: clip or repair the map.")
     return jnp.exp(-projector(mu))
+
+
+def _is_timed(part: Any) -> bool:
+    if isinstance(part, LineProjector) and part.lines.has_centre:
+        return True
+    has_all_bins = isinstance(part, LineProjector | BinProjector) and part.kernels.all_bins is not None
+    return has_all_bins or isinstance(part, TofNodes)
