@@ -24,7 +24,10 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
 
 def positive_number(name: str, value: Any) -> float:
     """Return `value` as a `float`, if it is finite and above zero."""
-    number = float(value)
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"`{name}` must be one number, not traced, but it is {value!r}.") from None
     if not 0 < number < math.inf:
         raise ValueError(f"`{name}` must be positive and finite, but it is {number}.")
     return number
@@ -44,16 +47,43 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def check_array(name: str, values: Any) -> None:
+    """Raise if a phantom, a result or a file was passed in place of the array that it holds."""
+    if hasattr(values, "shape"):
+        return
+    for field in ("activity", "image", "values"):
+        if hasattr(values, field) and not callable(getattr(values, field)):
+            raise TypeError(
+                f"`{name}` is a {type(values).__name__}, not an array. "
+                f"Pass one of its fields, such as `.{field}`."
+            )
+
+
 def check_shape(name: str, values: Any, shape: tuple[int, ...]) -> None:
     """Raise unless `values` has exactly this shape."""
-    actual = jnp.shape(values)
+    check_array(name, values)
+    actual = np.shape(values)
     if actual == shape:
         return
-    if len(actual) > len(shape) and actual[-len(shape) :] == shape:
+    if not shape:
+        remedy = "Give one number, and use `jax.vmap` for a batch."
+    elif len(actual) > len(shape) and actual[-len(shape) :] == shape:
         remedy = "Use `jax.vmap` for a batch."
     else:
         remedy = "Check that it belongs to the same grid or geometry, with its axes in the same order."
     raise ValueError(f"`{name}` has shape {actual}, but shape {shape} is needed. {remedy}")
+
+
+def checked_mask(name: str, mask: ArrayLike, shape: tuple[int, ...]) -> Bool[Array, "..."]:
+    """A mask of this shape that selects some voxel. It may be given as zeros and ones."""
+    check_shape(name, mask, shape)
+    if not is_traced(mask):
+        values = np.asarray(mask)
+        if not ((values == 0) | (values == 1)).all():
+            raise ValueError(f"`{name}` is not a mask. Select voxels: `labels == 2`.")
+        if not values.any():
+            raise ValueError(f"`{name}` selects no voxel. Enlarge it, or use a finer grid.")
+    return jnp.asarray(mask, bool)
 
 
 def is_nonnegative(values: ArrayLike) -> Bool[Array, "..."]:
@@ -72,6 +102,7 @@ def check_nonnegative(name: str, values: ArrayLike, remedy: str) -> None:
     """Raise if concrete `values` hold a negative, NaN or infinite entry."""
     if is_traced(values):
         return
+    check_array(name, values)
     array = np.asarray(values)
     # Two reductions, with no temporary the size of a sinogram. NaN fails both comparisons.
     if array.size == 0 or (array.min() >= 0 and array.max() < math.inf):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import as_float, check_shape
@@ -44,9 +45,8 @@ class LinearOperator(eqx.Module):
         return jax.linear_transpose(self.apply, jnp.zeros_like(y, shape=self.in_shape))(y)[0]
 
     def __call__(self, x: ArrayLike) -> Float[Array, "..."]:
-        x = as_float(x)
         check_shape("the operator's input", x, self.in_shape)
-        return _apply(self, x)
+        return _apply(self, as_float(x))
 
     @property
     def T(self) -> "LinearOperator":
@@ -63,7 +63,7 @@ class LinearOperator(eqx.Module):
         return Composed(self, inner)
 
     def __mul__(self, scale: ArrayLike) -> "LinearOperator":
-        if isinstance(scale, LinearOperator) or jnp.ndim(scale) != 0:
+        if isinstance(scale, LinearOperator) or np.ndim(scale) != 0:
             raise ValueError(
                 "An operator can be multiplied by one number only. Compose operators with `@`, "
                 "and give weights for each bin to `EmissionModel` as `factors`."
@@ -73,7 +73,7 @@ class LinearOperator(eqx.Module):
     __rmul__ = __mul__
 
     def __truediv__(self, scale: ArrayLike) -> "LinearOperator":
-        return self * (1 / scale)
+        return self * (1 / jnp.asarray(scale, float))
 
     def __neg__(self) -> "LinearOperator":
         return self * -1.0

@@ -12,10 +12,14 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Float, Int
 
-from jaxpet._checks import is_traced
+from jaxpet._checks import is_traced, whole_number
 from jaxpet.operators.base import LinearOperator, Shape
 from jaxpet.operators.primitive import apply_kernels
 from jaxpet.operators.sparse import SparseRows
+from jaxpet.operators.sparse_views import Pages, SparseViews
+
+# A sparse entry costs about this much more in a subset than in the whole matrix.
+_SUBSET_COST = 4
 
 
 class MatrixOperator(LinearOperator):
@@ -28,6 +32,7 @@ class MatrixOperator(LinearOperator):
     """
 
     matrix: Float[Array, "row column"] | tuple[SparseRows, SparseRows]
+    pages: Pages | None  # a sparse matrix once more, laid out for subsets
     shapes: tuple[Shape, Shape] = eqx.field(static=True)
 
     def __init__(
@@ -35,7 +40,7 @@ class MatrixOperator(LinearOperator):
     ) -> None:
         is_sparse = scipy.sparse.issparse(matrix)
         matrix = scipy.sparse.csr_array(matrix) if is_sparse else jnp.asarray(matrix)
-        if matrix.ndim != 2:
+        if matrix.ndim != 2 or 0 in matrix.shape:
             raise ValueError(
                 f"`matrix` has shape {matrix.shape}. Reshape it to (bins, voxels), "
                 "and give `in_shape` and `out_shape`."
@@ -49,6 +54,7 @@ class MatrixOperator(LinearOperator):
             _unflattened("out_shape", out_shape, rows),
         )
         self.matrix = (SparseRows.of(matrix), SparseRows.of(matrix.T)) if is_sparse else matrix
+        self.pages = Pages.of(matrix, self.shapes[1][0]) if is_sparse else None
 
     @property
     def in_shape(self) -> Shape:
@@ -69,7 +75,9 @@ class MatrixOperator(LinearOperator):
 
     def take_views(self, views: Int[Array, " view"]) -> LinearOperator:
         if isinstance(self.matrix, tuple):
-            return super().take_views(views)
+            if self.pages is None or _SUBSET_COST * len(views) > self.out_shape[0]:
+                return super().take_views(views)
+            return SparseViews(self.pages, jnp.asarray(views), self.in_shape, self.out_shape[1:])
         columns = self.matrix.shape[1]
         rows = self.matrix.reshape(self.out_shape[0], -1, columns)[views].reshape(-1, columns)
         return MatrixOperator(rows, self.in_shape, (len(views), *self.out_shape[1:]))
@@ -87,8 +95,9 @@ class _SparseKernels:
 def _unflattened(name: str, shape: Sequence[int] | None, size: int) -> Shape:
     if shape is None:
         return (size,)
+    if np.ndim(shape) != 1 or len(shape) == 0:
+        raise ValueError(f"`{name}` must be a tuple of lengths, such as ({size},), but it is {shape!r}.")
+    shape = tuple(whole_number(name, length) for length in shape)
     if math.prod(shape) != size:
-        raise ValueError(
-            f"`{name}={tuple(shape)}` has {math.prod(shape)} entries, but the matrix has {size} there."
-        )
-    return tuple(map(int, shape))
+        raise ValueError(f"`{name}={shape}` has {math.prod(shape)} entries, but the matrix has {size} there.")
+    return shape

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, PyTree
@@ -51,7 +52,7 @@ def _run(x: Array, *leaves: Array, kernels: Kernels, tree: Any, shapes: Any, adj
 
 
 def _abstract(x: Any, *_: Any, shapes: Any, **__: Any) -> Any:
-    return jax.core.ShapedArray((*shapes[1], x.shape[-1]), x.dtype)
+    return ShapedArray((*shapes[1], x.shape[-1]), x.dtype)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
