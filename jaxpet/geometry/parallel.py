@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 
 from jaxpet._checks import positive_number, whole_number
-from jaxpet.geometry.tof import TOF
+from jaxpet.geometry.tof import TOF, checked_tof
 from jaxpet.geometry.views import Points, ViewGeometry, parallel_lines
 
 
@@ -28,7 +28,7 @@ class ParallelBeam(ViewGeometry):
         self.view_indices = range(self.views)
         self.bins = whole_number("bins", bins)
         self.bin_mm = positive_number("bin_mm", bin_mm)
-        self.tof = tof
+        self.tof = checked_tof(tof)
         if not math.isfinite(view_offset_deg):
             raise ValueError(f"`view_offset_deg` must be finite, but it is {view_offset_deg}.")
         self.view_offset_deg = float(view_offset_deg)

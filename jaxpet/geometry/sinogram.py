@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
-from scipy.interpolate import make_interp_spline
 
 from jaxpet._checks import positive_number, whole_number
 from jaxpet.geometry.scanner import Scanner
 from jaxpet.geometry.segments import Segment, check_segments, span_segments
-from jaxpet.geometry.tof import TOF
+from jaxpet.geometry.tof import TOF, checked_tof
 from jaxpet.geometry.views import Points, ViewGeometry, parallel_lines
 
 
@@ -53,8 +52,13 @@ class SinogramGeometry(ViewGeometry):
         views: int | None = None,
         segments: Sequence[tuple[int, int, int]] | None = None,
     ) -> None:
+        if not isinstance(scanner, Scanner):
+            raise TypeError(
+                f"`scanner` is a {type(scanner).__name__}, not a Scanner. "
+                "Use `Scanner.cylinder(...)`, or call a preset: `scanners.mmr()`."
+            )
         crystals, rings = scanner.crystals_per_ring, scanner.rings
-        self.scanner, self.tof = scanner, tof
+        self.scanner, self.tof = scanner, checked_tof(tof)
         if not scanner.is_cylinder and (arc_bin_mm is not None or views is not None):
             raise ValueError("`arc_bin_mm` and `views` need a cylindrical scanner. Leave them out.")
 
@@ -77,7 +81,8 @@ class SinogramGeometry(ViewGeometry):
         reach = crystals / 2 if self.arc_bin_mm is None else scanner.radius_mm / self.arc_bin_mm
         if self.radial_bins // 2 >= reach:
             raise ValueError(
-                f"`radial_bins={self.radial_bins}` reaches outside the ring. Use at most {2 * math.ceil(reach) - 1}."
+                f"`radial_bins={self.radial_bins}` reaches outside the ring. "
+                f"Use at most {2 * math.ceil(reach) - 1}."
             )
 
         if segments is None:
@@ -159,11 +164,14 @@ class SinogramGeometry(ViewGeometry):
         rings, ring_z = self.scanner.rings, np.array(self.scanner.ring_z_mm)
         if rings == 1:
             return ring_z, ring_z
-        z_of_ring, (start, end) = make_interp_spline(np.arange(rings), ring_z, k=1), self.ring_pairs()
-        return z_of_ring(start), z_of_ring(end)
+        # `np.interp` alone would not go beyond the outermost rings.
+        ring = np.array(self.ring_pairs())
+        below = np.floor(ring).astype(int).clip(0, rings - 2)
+        start, end = (1 - (ring - below)) * ring_z[below] + (ring - below) * ring_z[below + 1]
+        return start, end
 
     def ring_pairs(self) -> tuple[Float[np.ndarray, " plane"], Float[np.ndarray, " plane"]]:
-        """The start and end ring of each plane's line. With a span it may end between rings, or beyond the last."""
+        """The start and end ring of each plane's line. With a span they may be fractions, or out of range."""
         sums = np.concatenate([segment.ring_sums(self.scanner.rings) for segment in self.segments])
         difference = np.concatenate(
             [np.full(planes, (low + high) / 2) for low, high, planes in self.segments]

@@ -36,3 +36,11 @@ class TOF(eqx.Module):
     @property
     def sigma_mm(self) -> float:
         return self.fwhm_mm / FWHM_PER_SIGMA
+
+
+def checked_tof(tof: TOF | None) -> TOF | None:
+    if not isinstance(tof, TOF | None):
+        raise TypeError(
+            f"`tof` is {tof!r}. Give `TOF(bins, bin_mm, fwhm_mm)`, `TOF.from_picoseconds(...)` or None."
+        )
+    return tof

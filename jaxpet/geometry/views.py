@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxpet._checks import whole_number
-from jaxpet.geometry.tof import TOF
+from jaxpet.geometry.tof import TOF, checked_tof
 
 Points = Float[np.ndarray, "view radial 2"]
 
@@ -38,7 +38,7 @@ class ViewGeometry(eqx.Module):
 
     def with_tof(self, tof: TOF | None) -> Self:
         """The same lines with other time-of-flight bins, or with none."""
-        return self._replace("tof", tof)
+        return self._replace("tof", checked_tof(tof))
 
     @property
     def _tof_shape(self) -> tuple[int, ...]:

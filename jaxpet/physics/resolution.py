@@ -36,6 +36,8 @@ class GaussianBlur(LinearOperator):
     radii: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, grid: ImageGrid, fwhm_mm: ArrayLike | Sequence[float]) -> None:
+        if not isinstance(grid, ImageGrid):
+            raise TypeError(f"`GaussianBlur` takes an ImageGrid first, but it got a {type(grid).__name__}.")
         with jax.ensure_compile_time_eval():
             widths = jnp.asarray(fwhm_mm, float)
             if widths.shape not in ((), (grid.ndim,)):
