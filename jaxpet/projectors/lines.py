@@ -44,7 +44,7 @@ class ListedLines(eqx.Module):
 class LineProjector(LinearOperator):
     """Joseph's line integrals along any segments, clipped at their ends.
 
-    Lines are kept in order of main axis, first plane and length, so that a chunk walks the same planes together.
+    Lines are kept in order of main axis, first plane and length, so that a chunk walks its planes together.
     `order` lists them in that order and `position` is its inverse; a subset is left as it was asked for.
     """
 
@@ -67,16 +67,16 @@ class LineProjector(LinearOperator):
         if is_traced(lines):
             listed = _listed(lines, jnp)
             order = jnp.argsort(_sort_keys(jax.lax.stop_gradient(listed), kernels)).astype(jnp.int32)
-            rows, position = (
-                listed.rows[order],
-                jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32)),
-            )
+            listed = dataclasses.replace(listed, rows=listed.rows[order])
+            position = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
         else:
             listed = _listed(jax.tree.map(np.asarray, lines), np)
             order = np.argsort(_host_sort_keys(listed, kernels), kind="stable").astype(np.int32)
-            rows, position = np.take(listed.rows, order, axis=0), np.empty_like(order)
+            # Frees the unordered rows before the device takes its copy.
+            listed = dataclasses.replace(listed, rows=np.take(listed.rows, order, axis=0))
+            position = np.empty_like(order)
             position[order] = np.arange(len(order), dtype=np.int32)
-        return cls(*jax.device_put((dataclasses.replace(listed, rows=rows), order, position)), kernels)
+        return cls(*jax.device_put((listed, order, position)), kernels)
 
     @property
     def in_shape(self) -> Shape:
