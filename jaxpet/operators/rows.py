@@ -56,16 +56,15 @@ def accumulate(term: Callable[[Integer[Array, ""]], Array], count: int) -> Array
     """The sum of `term(i)` for `i` below `count`, compiled once."""
     if count == 1:
         return stored(lambda: term(jnp.int32(0)))
-    return jax.lax.fori_loop(
-        0, count, lambda i, so_far: so_far + term(i), _zeros_for(lambda: term(jnp.int32(0)))
-    )
+    start = _zeros_for(lambda: term(jnp.int32(0)))
+    return jax.lax.fori_loop(0, count, lambda i, so_far: so_far + term(i), start)
 
 
 def stored(compute: Callable[[], T]) -> T:
     """Write a result to memory, so that the CPU compiler cannot fuse it into the loop that reads it.
 
-    Fused into a transpose or a gather, a vector loop turns scalar and runs ten times slower. Some JAX versions
-    drop an optimisation barrier before they fuse, but none fuses across a branch.
+    Fused into a transpose or a gather, a vector loop turns scalar and runs ten times slower. Some JAX
+    versions drop an optimisation barrier before they fuse, but none fuses across a branch.
     """
     if not on_cpu():
         return compute()
@@ -78,7 +77,7 @@ def on_cpu() -> bool:
 
 
 def block_elements() -> int:
-    """How many numbers a loop should make at once: enough to share among cores, and few enough to stay cached."""
+    """How many numbers a loop makes at once: enough to share among cores, and few enough to stay cached."""
     return 2**17 if on_cpu() else 2**24
 
 

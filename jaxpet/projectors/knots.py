@@ -5,10 +5,13 @@ matrix interpolates in z and sums over knots for all lines.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 from jaxtyping import Float
+
+from jaxpet.operators.rows import block_elements, even_parts
 
 # Relative L2 errors against Joseph's method that the number of knots aims for, with a margin below
 # the documented 2e-2 and 1e-3.
@@ -39,22 +42,46 @@ def place_knots(first: float, last: float, per_line: float) -> Float[np.ndarray,
     return 0.5 + np.arange(low, max(low + 1, math.ceil((last - 0.5) * per_line)) + 1) / per_line
 
 
+class Windows(NamedTuple):
+    """Runs of `size` knots that begin `stride` apart. The stages work on one at a time, to stay in cache."""
+
+    count: int
+    size: int
+    stride: int
+
+    @classmethod
+    def covering(cls, knots: int, depth: int) -> "Windows":
+        count, size = even_parts(knots, max(8, window_rows() // depth))
+        return cls(count, size, size)
+
+
+def window_rows() -> int:
+    """How many rows of lanes a stage should make at once."""
+    return block_elements() // 32
+
+
 def axial_table(
     start: Float[np.ndarray, " plane"],
     end: Float[np.ndarray, " plane"],
     knots: Float[np.ndarray, " knot"],
+    shares: Float[np.ndarray, "sum knot"],
     slices: int,
     depth: int,
 ) -> scipy.sparse.csr_array:
-    """The matrix from `(knot, depth)` to planes, for ends in voxel numbers and columns padded to `depth`."""
+    """The matrix from `(knot, depth)` to `(sum, plane)`, where each sum takes its `shares` of the knots.
+
+    The planes' ends are in voxel numbers, and columns are padded from `slices` to `depth`.
+    """
+    knot = np.argsort(shares == 0, kind="stable")[:, None, : np.count_nonzero(shares, axis=1).max()]
+    share = np.take_along_axis(shares[:, None], knot, 2)[..., None]
     # Rounding must not let a plane through a slice's centre touch the next slice.
-    z = np.round(start[:, None] + (end - start)[:, None] * knots, 9)[..., None]
+    z = np.round(start[:, None] + (end - start)[:, None] * knots[knot], 9)[..., None]
     near = np.floor(z).astype(np.int32) + np.arange(2, dtype=np.int32)
-    weight = np.where((near >= 0) & (near < slices), 1 - np.abs(z - near), 0)
-    column = near.clip(0, slices - 1) + depth * np.arange(len(knots), dtype=np.int32)[:, None]
-    first_entry = np.arange(len(start) + 1) * 2 * len(knots)
+    weight = np.where((near >= 0) & (near < slices), (1 - np.abs(z - near)) * share, 0)
+    column = near.clip(0, slices - 1) + depth * knot.astype(np.int32)[..., None]
+    first_entry = np.arange(len(shares) * len(start) + 1) * 2 * knot.shape[-1]
     table = scipy.sparse.csr_array(
-        (weight.ravel(), column.ravel(), first_entry), (len(start), len(knots) * depth)
+        (weight.ravel(), column.ravel(), first_entry), (len(start) * len(shares), len(knots) * depth)
     )
     table.eliminate_zeros()
     return table

@@ -11,7 +11,7 @@ from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.operators.rows import VECTOR
 from jaxpet.operators.sparse import SparseRows
 from jaxpet.projectors.bin_lines import BinProjector
-from jaxpet.projectors.knots import axial_table, knots_per_line, place_knots
+from jaxpet.projectors.knots import Windows, axial_table, knots_per_line, place_knots
 from jaxpet.projectors.pixel_driven import lines_per_pixel
 from jaxpet.projectors.sinogram import SinogramProjector, SteepBins
 from jaxpet.projectors.sinogram_kernels import SinogramKernels, SinogramTables
@@ -51,32 +51,54 @@ def plan_sinogram(geometry: ParallelBeam | SinogramGeometry, grid: ImageGrid) ->
     if len(radial) == len(crossing) and len(planes) < len(climb_mm):
         is_shared[planes] = False
 
-    longest_mm, knots = math.hypot(lines.length_mm.max(), np.abs(climb_mm).max()), np.array([0.5])
-    window, steps = max(shape), float(np.median((last - first + 1)[hits]))
+    depth = slices if slices < VECTOR else math.ceil(slices / VECTOR) * VECTOR
+    knots, windows, reach, shares, nodes = (
+        np.array([0.5]),
+        Windows(1, 1, 1),
+        max(shape),
+        np.ones((1, 1)),
+        None,
+    )
     if tof is not None or climb_mm.any():
-        per_line = _knots_per_line(
-            np.diff(z, axis=0)[0, is_shared], steps, float(np.median(lines.step_mm)), longest_mm, tof
-        )
+        longest_mm = math.hypot(lines.length_mm.max(), np.abs(climb_mm).max())
+        steps, step_mm = float(np.median((last - first + 1)[hits])), float(np.median(lines.step_mm))
+        per_line = _knots_per_line(np.diff(z, axis=0)[0, is_shared], steps, step_mm, longest_mm, tof)
         fractions = np.array([(lines.knot + lines.knot_slope * step)[hits] for step in (first, last)])
         knots = place_knots(fractions.min(), fractions.max(), per_line)
+        if tof is None:
+            windows, first_knot = Windows.covering(len(knots), depth), 0
+            shares = np.ones((1, windows.size))
+        else:
+            nodes, windows, first_knot, shares = TofNodes.plan(tof, knots, longest_mm, climb_mm, depth)
         spacing = knots[1] - knots[0]
+        knots = knots[0] + spacing * (first_knot + np.arange(windows.count * windows.stride + windows.size))
         lines = lines._replace(knot=(lines.knot - knots[0]) / spacing, knot_slope=lines.knot_slope / spacing)
-        window = min(window, math.ceil(2 / np.abs(lines.knot_slope[hits]).min()))
+        reach = min(reach, math.ceil(2 / np.abs(lines.knot_slope[hits]).min()))
 
-    depth = slices if slices < VECTOR else math.ceil(slices / VECTOR) * VECTOR
-    table, nodes = axial_table(*np.where(is_shared, z, -2), knots, slices, depth), None
-    if tof is not None:
-        nodes, table = TofNodes.plan(tof, knots, longest_mm, climb_mm, table)
-    is_identity = table.shape == (1, 1) and table.sum() == 1
-    to_planes, from_planes = (None, None) if is_identity else (SparseRows.of(table), SparseRows.of(table.T))
+    tables = [
+        axial_table(
+            *np.where(is_shared, z, -2), knots[w * windows.stride :][: windows.size], shares, slices, depth
+        )
+        for w in range(windows.count)
+    ]
+    to_planes = from_planes = None
+    if tables[0].shape != (1, 1) or tables[0].sum() != 1:
+        # Going back, stage three leaves the nodes of each plane together.
+        by_plane = np.arange(tables[0].shape[0]).reshape(len(shares), -1).T.ravel()
+        to_planes, from_planes = (
+            SparseRows.of(*tables),
+            SparseRows.of(*(table[by_plane].T for table in tables)),
+        )
 
     ends_inside = bool(((first < lines.low + 0.5) | (last > lines.high - 0.5))[hits].any())
+    low, high = np.maximum(lines.low, first - 0.5), np.minimum(lines.high, last + 0.5)
+    lines = lines._replace(low=low, high=np.maximum(low, high))
     lines = jax.tree.map(lambda values: values[:, kept], lines)
     per_pixel = lines_per_pixel(lines) if isinstance(geometry, ParallelBeam) and tof is None else None
     return SinogramProjector(
         SinogramTables(jax.device_put(lines), to_planes, from_planes, jax.device_put(climb_mm), nodes),
         steep,
-        SinogramKernels(Stepper(shape, len(knots), window, ends_inside), slices, depth, per_pixel),
+        SinogramKernels(Stepper(shape, windows.size, reach, ends_inside), windows, slices, depth, per_pixel),
         grid,
         geometry.shape[:-2],
         (kept.start, hits.shape[1] - kept.stop),

@@ -39,7 +39,7 @@ class Steps(NamedTuple):
     along_x: PerLine  # 1 if the main axis is x, 0 if it is y
     across: PerLine  # where step 0 lies on the other axis
     across_slope: PerLine
-    low: PerLine  # where the line begins and ends on its main axis
+    low: PerLine  # where the line begins and ends on its main axis, or enters and leaves the image
     high: PerLine
     knot: PerLine  # where step 0 lies among the knots
     knot_slope: PerLine
@@ -94,12 +94,12 @@ class Stepper:
     """Sums image columns into knots, and back, for a block of lines. The caller multiplies by `step_mm`.
 
     Columns have a border of zeros, on which steps outside the image land, so that they need no mask.
-    `window` bounds the steps that reach one knot, and `ends_inside` says whether any line ends in the image.
+    `reach` bounds the steps that reach one knot, and `ends_inside` says whether any line ends in the image.
     """
 
     shape: tuple[int, int]
     knots: int
-    window: int
+    reach: int
     ends_inside: bool
 
     @property
@@ -108,11 +108,11 @@ class Stepper:
 
     def forward(self, lines: Steps, columns: Float[Array, "pixel depth"]) -> Float[Array, "knot line depth"]:
         is_scalar = columns.shape[1] < VECTOR
-        groups, group = even_parts(self.window, TAPS if is_scalar else TAPS // 2)
+        groups, group = even_parts(self.reach, TAPS if is_scalar else TAPS // 2)
         lines = jax.tree.map(lambda values: values[None], lines)
         knot = jnp.arange(self.knots, dtype=columns.dtype)[:, None]
         first = jnp.zeros_like(knot)
-        if self.window < max(self.shape):
+        if self.reach < max(self.shape):
             first = jnp.floor((knot - lines.knot) / lines.knot_slope - 1 / jnp.abs(lines.knot_slope)) + 1
         frame = self._frame(lines)
 
@@ -143,20 +143,37 @@ class Stepper:
     ) -> Float[Array, "pixel depth"]:
         """Add the back projection of `sums` to `columns`."""
         lines = jax.tree.map(lambda values: values[None], lines)
-        groups, group = even_parts(
-            max(self.shape), math.ceil(block_elements() / (lines.low.size * sums.shape[1]))
-        )
+        group = min(max(self.shape), math.ceil(block_elements() / (4 * lines.low.size * sums.shape[1])))
         frame = self._frame(lines)
+        first, count = stored(lambda: self._steps_taken(lines))
 
         def add_group(index: Array, columns: Array) -> Array:
-            step = (index * group + jnp.arange(group)).astype(sums.dtype)[:, None]
+            step = first + (index * group + jnp.arange(group)).astype(sums.dtype)[:, None]
             pixels, knots = stored(lambda: (self._taps(lines, frame, step), self._knot_taps(lines, step)))
-            values = sums[None] if self.knots == 1 else stored(lambda: weighted_rows(sums, knots))
-            for pixel, weight in pixels:
-                columns = add_rows(columns, pixel, weight[..., None] * values)
-            return columns
+            pixel, weight = (jnp.stack(pair) for pair in zip(*pixels, strict=True))
+            if self.knots == 1:
+                return add_rows(columns, pixel, weight[..., None] * sums[None, None])
+            taps = stored(
+                lambda: [
+                    (jnp.broadcast_to(knot, weight.shape).ravel(), (share[None] * weight).ravel())
+                    for knot, share in knots
+                ]
+            )
+            return add_rows(columns, pixel.ravel(), weighted_rows(sums, taps))
 
-        return jax.lax.fori_loop(0, groups, add_group, columns)
+        return jax.lax.fori_loop(0, (count + group - 1) // group, add_group, columns)
+
+    def _steps_taken(self, lines: Steps) -> tuple[Array, Array]:
+        """Each line's first step that reaches a knot inside the image, and the most that any line takes."""
+        low, high = lines.low - 0.5, lines.high + 0.5
+        if self.knots > 1:
+            before, after = ((knot - lines.knot) / lines.knot_slope for knot in (-1, self.knots))
+            low, high = (
+                jnp.maximum(low, jnp.minimum(before, after)),
+                jnp.minimum(high, jnp.maximum(before, after)),
+            )
+        first = jnp.floor(low) + 1
+        return first, (jnp.ceil(high) - first).max().astype(jnp.int32)
 
     def _frame(self, lines: Steps) -> tuple[Array, ...]:
         """For each line, the size and the stride of its main axis and of the other one."""

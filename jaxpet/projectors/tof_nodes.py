@@ -5,20 +5,22 @@ variance wherever the activity lies, so a kernel narrowed by as much gives the r
 """
 
 import math
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jaxtyping import Array, Float, Int
-from scipy.interpolate import BSpline
 
 from jaxpet.geometry import TOF
-from jaxpet.operators.rows import accumulate, even_parts, stored, take_rows, total
+from jaxpet.operators.rows import TAPS, clamp, even_parts, stored, take_rows, total
+from jaxpet.projectors.knots import Windows, window_rows
 
 KNOTS_PER_NODE = 3
-_MOST_TERMS = 48
+_MOST_NODES = 16
+# The kernel is cut where 6e-5 of it remains.
+_SIGMAS = 4.0
 
 
 def node_spacing_mm(tof: TOF) -> float:
@@ -26,16 +28,10 @@ def node_spacing_mm(tof: TOF) -> float:
     return min(0.65 * math.sqrt(tof.sigma_mm**2 + tof.bin_mm**2 / 12), 0.8 * tof.sigma_mm)
 
 
-def tof_shares(edges_mm: Float[Array, "edge ..."], sigma_mm: Float[Array, "..."]) -> Float[Array, "bin ..."]:
-    """The part of a centred Gaussian between each two edges."""
-    cumulative = stored(lambda: jax.lax.erf(edges_mm / (math.sqrt(2) * sigma_mm)))
-    return jnp.maximum(0, cumulative[1:] - cumulative[:-1]) / 2
-
-
 class TofNodes(eqx.Module):
     """Planes that climb alike have lines of one length, so they form a family that shares its kernel."""
 
-    fractions: Float[Array, " node"]  # from the line's midpoint
+    fractions: Float[Array, "window node"]  # from the line's midpoint
     spread: Float[Array, ""]  # the variance that knots and nodes add, in squared fractions of a line
     climb_mm: Float[Array, " family"]
     family: Int[Array, " plane"]
@@ -48,59 +44,84 @@ class TofNodes(eqx.Module):
         knots: Float[np.ndarray, " knot"],
         longest_mm: float,
         climb_mm: Float[np.ndarray, " plane"],
-        table: scipy.sparse.csr_array,
-    ) -> tuple["TofNodes", scipy.sparse.csr_array]:
-        """The nodes, and stage two's `table` with a row for each `(node, plane)`."""
+        depth: int,
+    ) -> tuple["TofNodes", Windows, int, Float[np.ndarray, "node knot"]]:
+        """The nodes, their windows, the knot that those begin on, and how nodes share a window's knots."""
         knot_spacing = knots[1] - knots[0]
         # A whole number of knots to a node makes the spline's moments exact on them.
-        spacing = knot_spacing * max(1, math.floor(node_spacing_mm(tof) / longest_mm / knot_spacing + 1e-6))
-        count = math.ceil((knots[-1] - knots[0]) / spacing + 1e-6) + 2
-        breaks = knots[0] + spacing * (np.arange(count + 3) - 2)
-        sharing = scipy.sparse.csr_array(BSpline.design_matrix(knots, breaks, 2).T)
-        sharing.data[sharing.data < 1e-12] = 0
-        knot_of_column = np.arange(table.shape[1]) * len(knots) // table.shape[1]
-        rows = scipy.sparse.vstack(
-            [table.multiply(sharing[[node]][:, knot_of_column]) for node in range(count)], "csr"
-        )
-        rows.eliminate_zeros()
+        per_node = max(1, math.floor(node_spacing_mm(tof) / longest_mm / knot_spacing + 1e-6))
+        most = max(TAPS, window_rows() // max(len(climb_mm), per_node * depth))
+        count, nodes = even_parts(math.ceil((len(knots) - 1) / per_node) + 2, min(most, _MOST_NODES))
+        windows = Windows(count, (nodes + 2) * per_node - 1, nodes * per_node)
+        distance = np.abs((np.arange(windows.size) + 1) / per_node - np.arange(nodes)[:, None] - 1.5)
+        shares = np.where(distance < 0.5, 0.75 - distance**2, np.maximum(0, 1.5 - distance) ** 2 / 2)
 
         # Climbs that differ by this little move no bin by more than a thousandth of the kernel's width.
         _, family = np.unique(np.round(np.abs(climb_mm) / (0.004 * tof.sigma_mm)), return_inverse=True)
-        climbs = np.bincount(family, np.abs(climb_mm)) / np.bincount(family)
+        spacing = per_node * knot_spacing
         arrays = (
-            breaks[:count] + 1.5 * spacing - 0.5,
+            knots[0] + spacing * (np.arange(count * nodes).reshape(count, nodes) - 0.5) - 0.5,
             np.array(spacing**2 / 4 + knot_spacing**2 / 6),
-            climbs,
+            np.bincount(family, np.abs(climb_mm)) / np.bincount(family),
             family.astype(np.int32),
         )
-        return cls(*jax.device_put(arrays), tof), rows
+        return cls(*jax.device_put(arrays), tof), windows, 1 - 2 * per_node, shares
 
     def forward(
-        self, length_mm: Float[Array, " lane"], profile: Float[Array, "node plane lane"]
-    ) -> Float[Array, "bin plane lane"]:
-        return self._contract(stored(lambda: jnp.transpose(self._weights(length_mm), (1, 2, 0, 3))), profile)
+        self,
+        window: Int[Array, ""],
+        length_mm: Float[Array, " lane"],
+        profile: Float[Array, "node plane lane"],
+        onto: Float[Array, "plane bin lane"],
+    ) -> Float[Array, "plane bin lane"]:
+        weights = self._weights(window, length_mm, jnp.arange(self.tof.bins + 1), bin_axis=2)
+        return onto + self._contract(weights, lambda node: profile[node])
 
     def adjoint(
-        self, length_mm: Float[Array, " lane"], bins: Float[Array, "bin plane lane"]
-    ) -> Float[Array, "node plane lane"]:
-        return self._contract(stored(lambda: jnp.transpose(self._weights(length_mm), (1, 0, 2, 3))), bins)
+        self, window: Int[Array, ""], length_mm: Float[Array, " lane"], bins: Float[Array, "plane bin lane"]
+    ) -> Float[Array, "plane node lane"]:
+        count = self.tof.bins
+        longest_mm = jnp.hypot(length_mm.max(), self.climb_mm.max())
+        reached_mm = self.fractions[window][None] * jnp.stack([length_mm.min(), longest_mm])[:, None]
+        low, high = (
+            (count / 2 + mm / self.tof.bin_mm).clip(0, count).astype(jnp.int32)
+            for mm in (
+                reached_mm.min() - _SIGMAS * self.tof.sigma_mm,
+                reached_mm.max() + _SIGMAS * self.tof.sigma_mm,
+            )
+        )
+        group = min(count, TAPS)
 
-    def _weights(self, length_mm: Float[Array, " lane"]) -> Float[Array, "bin family node lane"]:
-        length = jnp.sqrt(length_mm[None] ** 2 + self.climb_mm[:, None] ** 2)[None, :, None]
-        edges = (jnp.arange(self.tof.bins + 1, dtype=length.dtype) - self.tof.bins / 2) * self.tof.bin_mm
-        sigma = jnp.sqrt(self.tof.sigma_mm**2 - self.spread * length**2)
-        return tof_shares(edges[:, None, None, None] - self.fractions[None, None, :, None] * length, sigma)
+        def group_sum(index: Array) -> Array:
+            first = low + group * index
+            edges = jnp.minimum(first + jnp.arange(group + 1), count)
+            weights = self._weights(window, length_mm, edges, bin_axis=1)
+            return self._contract(weights, lambda i: bins[:, jnp.minimum(first + i, count - 1)])
+
+        groups = (jnp.minimum(high, count - 1) - low) // group + 1
+        return jax.lax.fori_loop(1, groups, lambda i, so_far: so_far + group_sum(i), group_sum(jnp.int32(0)))
+
+    def _weights(
+        self, window: Array, length_mm: Array, edges: Int[Array, " edge"], bin_axis: int
+    ) -> Float[Array, "family old new lane"]:
+        """Each node's share for the bins between `edges`."""
+
+        def kernel() -> tuple[Array, Array, Array]:
+            length = jnp.sqrt(length_mm[None] ** 2 + self.climb_mm[:, None] ** 2)[:, None, None]
+            per_mm = jax.lax.rsqrt(2 * (self.tof.sigma_mm**2 - self.spread * length**2))
+            return length, per_mm, (edges.astype(length.dtype) - self.tof.bins / 2) * self.tof.bin_mm
+
+        length, per_mm, edges_mm = stored(kernel)
+        edges_mm = jnp.expand_dims(edges_mm, (0, 3 - bin_axis, 3))
+        fractions, cut = jnp.expand_dims(self.fractions[window], (0, bin_axis, 3)), _SIGMAS / math.sqrt(2)
+        cumulative = stored(lambda: jax.lax.erf(clamp((edges_mm - fractions * length) * per_mm, -cut, cut)))
+        return stored(lambda: jnp.maximum(0, jnp.diff(cumulative, axis=bin_axis)) / 2)
 
     def _contract(
-        self, weights: Float[Array, "family old new lane"], values: Float[Array, "old plane lane"]
-    ) -> Float[Array, "new plane lane"]:
-        families, old, new, lanes = weights.shape
-        groups, group = even_parts(old, _MOST_TERMS)
-        flat = weights.reshape(families * old, new, lanes)
-
-        def term(index: Array) -> Array:
-            clipped = jnp.minimum(index, old - 1)
-            product = take_rows(flat, self.family * old + clipped) * values[clipped][:, None]
-            return product if groups * group == old else jnp.where(index < old, product, 0)
-
-        return accumulate(lambda g: total(term(g * group + i) for i in range(group)), groups).swapaxes(0, 1)
+        self,
+        weights: Float[Array, "family old new lane"],
+        values: Callable[[int], Float[Array, "plane lane"]],
+    ) -> Float[Array, "plane new lane"]:
+        return total(
+            take_rows(weights[:, i], self.family) * values(i)[:, None] for i in range(weights.shape[1])
+        )
