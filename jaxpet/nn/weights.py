@@ -1,0 +1,116 @@
+"""A network's weights on disk: a NumPy `.npz` archive, with a description of the architecture they fit."""
+
+import dataclasses
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxpet.io.output import staged
+
+Net = TypeVar("Net")
+
+_FORMAT_VERSION = 1
+_HEADER = "jaxpet_weights"
+# What NumPy, zipfile and json raise on bytes that are not what they expect.
+_DAMAGE = (ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+def save(path: str | os.PathLike[str], network: PyTree, *, overwrite: bool = False) -> None:
+    """Write the arrays of a network, or any pytree, to exactly this path. It appears whole or not at all."""
+    path, arrays = Path(path), {name: _portable(leaf) for name, leaf in _arrays(network).items()}
+    if not arrays:
+        raise ValueError(
+            f"`network` is a {type(network).__name__} with no weights. Call `save(path, network)`."
+        )
+    for name, values in arrays.items():
+        if not np.isfinite(values).all():
+            raise ValueError(
+                f"`{name}` is not finite, so nothing was saved. Train with a lower learning rate."
+            )
+    header = json.dumps({"version": _FORMAT_VERSION, "settings": _settings(network, "network")})
+    with staged([path], overwrite) as drafts, drafts[path].open("wb") as file:
+        np.savez(file, **{_HEADER: np.array(header)}, **arrays)  # pyright: ignore[reportArgumentType]
+
+
+def load(path: str | os.PathLike[str], like: Net) -> Net:
+    """A copy of `like` with the weights from a file. Build it as the saved one was built, with any key."""
+    settings, stored = _read(Path(path))
+    arrays = _arrays(like)
+    saved = settings | {name: f"an array of shape {values.shape}" for name, values in stored.items()}
+    given = _settings(like, "network") | {name: f"an array of shape {a.shape}" for name, a in arrays.items()}
+    for name in given | saved:
+        # A setting on one side only may come from another version of a library's layer.
+        matters = name in stored or name in arrays or (name in saved and name in given)
+        if matters and saved.get(name) != given.get(name):
+            raise ValueError(
+                f"{path} holds another architecture: `{name}` is {saved.get(name, 'missing')} in the file, "
+                f"but {given.get(name, 'missing')} in `like`. Build `like` as the saved network was built."
+            )
+    return jax.tree.map_with_path(
+        lambda keys, leaf: jnp.asarray(stored[_name(keys)], leaf.dtype) if _is_weight(leaf) else leaf, like
+    )
+
+
+def _read(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # NumPy may stop short of a member's end, where its checksum is compared.
+                if (member := archive.testzip()) is not None:
+                    raise ValueError(f"{member} fails its checksum")
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
+            header = json.loads(str(arrays.pop(_HEADER)))
+            version = header["version"]
+            if version == _FORMAT_VERSION:
+                return dict(header["settings"]), arrays
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{path} is damaged, or was not written by `jaxpet.nn.save` ({error}). Copy or save it again."
+            ) from error
+    raise ValueError(
+        f"{path} has format version {version}, but only version {_FORMAT_VERSION} is known. Upgrade jaxpet."
+    )
+
+
+def _is_weight(leaf: Any) -> bool:
+    return eqx.is_array(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _name(keys: Any, root: str = "network") -> str:
+    return root + jax.tree_util.keystr(keys)
+
+
+def _arrays(network: PyTree) -> dict[str, Any]:
+    return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(network) if _is_weight(leaf)}
+
+
+def _portable(leaf: Any) -> np.ndarray:
+    # NumPy's format has no bfloat16.
+    return np.asarray(leaf, np.float32 if leaf.dtype == jnp.bfloat16 else None)
+
+
+def _settings(tree: PyTree, root: str) -> dict[str, str]:
+    """The classes, functions and plain values in a network, those in static fields included."""
+    found = {}
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, eqx.Module)):
+        name = _name(keys, root)
+        if isinstance(node, eqx.Module):
+            found[name] = type(node).__name__
+            for field in dataclasses.fields(node):
+                found |= _settings(getattr(node, field.name, None), f"{name}.{field.name}")
+        elif isinstance(node, int | float | str):
+            found[name] = repr(node)
+        elif hasattr(node, "__name__"):
+            found[name] = node.__name__
+    return found
