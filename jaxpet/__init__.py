@@ -4,15 +4,16 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from jaxpet import priors
 from jaxpet.geometry import TOF, ImageGrid, Lines, ParallelBeam, Scanner, SinogramGeometry, scanners
 from jaxpet.models import EmissionModel, ListModeModel, deviance, log_likelihood
 from jaxpet.operators import LinearOperator, MatrixOperator
-from jaxpet.physics import GaussianBlur, attenuation_factors
+from jaxpet.physics import GaussianBlur, RigidMotion, attenuation_factors
 from jaxpet.projectors import projector
-from jaxpet.solvers import Reconstruction, Status, em_step, maxent, mlem, osem, stopping
+from jaxpet.solvers import Reconstruction, Status, em_step, map_estimate, maxent, mlaa, mlem, osem, stopping
 
 if TYPE_CHECKING:
-    from jaxpet import diagnostics, io, listmode, phantoms, plot, uncertainty
+    from jaxpet import diagnostics, io, listmode, nn, phantoms, pipeline, plot, uncertainty
 
 __all__ = [
     "TOF",
@@ -25,6 +26,7 @@ __all__ = [
     "MatrixOperator",
     "ParallelBeam",
     "Reconstruction",
+    "RigidMotion",
     "Scanner",
     "SinogramGeometry",
     "Status",
@@ -35,11 +37,16 @@ __all__ = [
     "io",
     "listmode",
     "log_likelihood",
+    "map_estimate",
     "maxent",
+    "mlaa",
     "mlem",
+    "nn",
     "osem",
     "phantoms",
+    "pipeline",
     "plot",
+    "priors",
     "projector",
     "scanners",
     "stopping",

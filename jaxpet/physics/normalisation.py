@@ -1,7 +1,7 @@
 """Crystal efficiencies, and their product over the crystal pairs of each bin."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ def live_crystals(scanner: Scanner) -> Bool[np.ndarray, "ring crystal"]:
     return live
 
 
-def has_crystal_pairs(geometry: object) -> bool:
+def has_crystal_pairs(geometry: object) -> TypeGuard[SinogramGeometry]:
     """Whether bins are sums over crystal pairs: not so if they are arc-corrected or resampled in angle."""
     if not isinstance(geometry, SinogramGeometry) or geometry.arc_bin_mm is not None:
         return False
@@ -46,6 +46,11 @@ def pairs_per_bin(geometry: SinogramGeometry, efficiencies: ArrayLike | None = N
     """
     efficiencies = per_crystal("efficiencies", efficiencies, geometry)
     return _pair_sums(_Pairs.of(geometry), efficiencies)
+
+
+def pairs_or_one(geometry: object) -> Bins | float:
+    """The factors to assume unasked. Bins that were resampled have been normalised already."""
+    return pairs_per_bin(geometry) if has_crystal_pairs(geometry) else 1.0
 
 
 def efficiencies_from_scan(

@@ -1,0 +1,105 @@
+"""Scaling simulated scatter to the bins that miss the body, which hold only scatter and randoms."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced, positive_number
+from jaxpet.geometry import ImageGrid, SinogramGeometry
+from jaxpet.geometry.tof import FWHM_PER_SIGMA
+from jaxpet.physics.normalisation import check_geometry, ratio, summed_tof
+from jaxpet.physics.scatter.simulation import checked_mu
+from jaxpet.projectors import projector
+
+# In 1/mm: below lung, and above the noise of air in a CT.
+_BODY_MU = 1.5e-3
+# Planes whose tails hold fewer scattered counts than about this take the scale of the whole scan.
+_PRIOR_COUNTS = 100.0
+
+
+def scatter_tails(
+    mu: ArrayLike, grid: ImageGrid, geometry: SinogramGeometry, *, margin_mm: float = 8.0
+) -> Bool[Array, "plane view radial"]:
+    """The bins whose lines pass all matter denser than 0.0015/mm by `margin_mm` or more.
+
+    Matter in the map's end slices is taken to go on along z, because a map may be shorter than the scanner.
+    """
+    check_geometry(geometry)
+    mu, margin_mm = checked_mu(mu, grid), positive_number("margin_mm", margin_mm)
+    margins = tuple(math.ceil(margin_mm / side) for side in grid.voxel_mm)
+    beyond_mm = np.abs(np.array(geometry.scanner.ring_z_mm) - grid.center_mm[0]).max() - grid.size_mm[0] / 2
+    body = _grown(mu, margins, max(0, math.ceil(beyond_mm / grid.voxel_mm[0])))
+    lengths = projector(geometry.with_tof(None), ImageGrid(body.shape, grid.voxel_mm, grid.center_mm))(body)
+    return lengths < 0.1 * min(grid.voxel_mm)
+
+
+@eqx.filter_jit
+def _grown(mu: Float[Array, "z y x"], margins: tuple[int, ...], slices: int) -> Float[Array, "..."]:
+    body = jnp.pad(mu > _BODY_MU, ((slices, slices), (0, 0), (0, 0)), mode="edge")
+    for reach in np.diag(margins).tolist():
+        size, padding = [2 * n + 1 for n in reach], [(2 * n, 2 * n) for n in reach]
+        body = jax.lax.reduce_window(body, False, jnp.logical_or, size, (1, 1, 1), padding)
+    return body.astype(jnp.float32)
+
+
+def fit_tails(
+    scatter: ArrayLike,
+    prompts: ArrayLike,
+    geometry: SinogramGeometry,
+    tails: ArrayLike,
+    *,
+    randoms: ArrayLike = 0.0,
+    smooth_mm: float = 40.0,
+) -> Float[Array, " plane"]:
+    """The factor for each plane that makes `scatter` add up to `prompts - randoms` in the tails.
+
+    Time-of-flight bins share a factor, and so do planes whose lines have their middles at the same z.
+
+    Args:
+        scatter: Simulated scatter in counts, that is, times the normalisation.
+        prompts: The measured counts.
+        geometry: Their geometry.
+        tails: The bins to fit, such as `scatter_tails`. Under tracing, a scan with none keeps a factor of 1.
+        randoms: Expected randoms, as in a model's background: they broadcast to `geometry.shape`.
+        smooth_mm: The FWHM along z over which planes pool their counts.
+    """
+    scatter, prompts = summed_tof("scatter", scatter, geometry), summed_tof("prompts", prompts, geometry)
+    check_shape("tails", tails, geometry.shape[-3:])
+    check_nonnegative("randoms", randoms, "Give the expected randoms, which are finite and at least 0.")
+    simulated, measured = _plane_sums(
+        scatter, prompts, as_float(randoms), jnp.asarray(tails, bool), geometry.shape
+    )
+    if not is_traced(simulated) and not simulated.any():
+        raise ValueError(
+            "The tails hold no simulated scatter: the body fills the sinogram, or the image is empty. "
+            "Keep more radial bins, or do without the tail fit."
+        )
+    middles, plane = np.unique(np.mean(geometry.axial_endpoints(), axis=0).round(3), return_inverse=True)
+    distance = (middles[:, None] - middles) * FWHM_PER_SIGMA / positive_number("smooth_mm", smooth_mm)
+    return _pooled_ratio(measured, simulated, plane, np.exp(-0.5 * distance**2))
+
+
+@eqx.filter_jit
+def _plane_sums(
+    scatter: Array, prompts: Array, randoms: Array, tails: Array, shape: tuple[int, ...]
+) -> tuple[Float[Array, " plane"], Float[Array, " plane"]]:
+    randoms = jnp.broadcast_to(randoms, shape).reshape(-1, *shape[-3:]).sum(axis=0)
+    # A dead bin expects no scatter, whatever randoms it was given.
+    used = tails & (scatter > 0)
+    return jnp.where(used, scatter, 0).sum(axis=(1, 2)), jnp.where(used, prompts - randoms, 0).sum(
+        axis=(1, 2)
+    )
+
+
+@jax.jit
+def _pooled_ratio(measured: Array, simulated: Array, plane: Array, kernel: Array) -> Float[Array, " plane"]:
+    overall = jnp.maximum(ratio(measured.sum(), simulated.sum(), 1), 0)
+    top, bottom = (
+        (kernel.astype(sums.dtype) * jax.ops.segment_sum(sums, plane, len(kernel))[None]).sum(axis=1)
+        for sums in (measured, simulated)
+    )
+    return overall * jnp.maximum((top + _PRIOR_COUNTS) / (overall * bottom + _PRIOR_COUNTS), 0)[plane]
