@@ -33,9 +33,17 @@ def positive_number(name: str, value: Any) -> float:
     return number
 
 
+def as_array(values: ArrayLike) -> Array:
+    """`jnp.asarray`, also for the big-endian data of raw files, which JAX refuses."""
+    if isinstance(values, np.ndarray) and not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
+    return jnp.asarray(values)
+
+
 def as_float(values: ArrayLike) -> Float[Array, "..."]:
     """Return a float32 array, or a float64 one if that is what the caller passed."""
-    array = jnp.asarray(values)
+    check_array("the input", values)
+    array = as_array(values)
     if jnp.iscomplexobj(array):
         raise ValueError("Complex values are not supported. Pass the real and imaginary parts separately.")
     keep = array.dtype == jnp.float64 and not jax.typeof(array).weak_type
@@ -48,7 +56,9 @@ def is_traced(*trees: Any) -> bool:
 
 
 def check_array(name: str, values: Any) -> None:
-    """Raise if a phantom, a result or a file was passed in place of the array that it holds."""
+    """Raise for `None`, and for a phantom, a result or a file in place of the array that it holds."""
+    if values is None:
+        raise TypeError(f"`{name}` is None. Give a number or an array, or leave it out for its default.")
     if hasattr(values, "shape"):
         return
     for field in ("activity", "image", "values"):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxpet._checks import as_float, check_shape, is_traced
+from jaxpet._checks import as_float, check_shape, checked_mask, is_traced
 
 Scalar = Float[Array, ""]
 
@@ -145,13 +145,7 @@ def _images(**images: ArrayLike) -> list[Float[Array, "..."]]:
 
 
 def _mask(name: str, mask: ArrayLike | None, image: Array) -> Bool[Array, "..."]:
-    if mask is None:
-        return jnp.ones(image.shape, bool)
-    mask = jnp.asarray(mask)
-    check_shape(name, mask, image.shape)
-    _require(((mask == 0) | (mask == 1)).all(), f"`{name}` is not a mask. Select voxels: `labels == 2`.")
-    _require(mask.any(), f"`{name}` selects no voxel. Enlarge it, or use a finer grid.")
-    return mask.astype(bool)
+    return jnp.ones(image.shape, bool) if mask is None else checked_mask(name, mask, image.shape)
 
 
 def _require(condition: Bool[Array, ""], message: str) -> None:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jaxpet._checks import as_float, check_shape, whole_number
+from jaxpet._checks import as_float, check_shape, is_traced, whole_number
 from jaxpet.models import Model
 from jaxpet.models.likelihood import count_ratio
 from jaxpet.solvers import loop
@@ -46,7 +47,12 @@ class Iterate:
 
     @functools.cached_property
     def next_image(self) -> Image:
-        return self.image * self.gain
+        return multiplied(self.image, self.gain)
+
+
+def multiplied(image: Image, gain: Image) -> Image:
+    """`image * gain`. The derivative by a voxel at 0 is a product of gains: its overflow must not spread."""
+    return image * jnp.where(image > 0, gain, jax.lax.stop_gradient(gain))
 
 
 Record = Callable[[Iterate], PyTree[Array]]
@@ -67,11 +73,24 @@ def em_step(model: Model, counts: ArrayLike, image: ArrayLike, sensitivity: Arra
     return Iterate(model, counts, image, sensitivity).next_image
 
 
+def check_start_can_move(counts: Array, init: Image | None) -> None:
+    if (
+        init is not None
+        and not is_traced(counts, init)
+        and not np.any(np.asarray(init))
+        and np.any(np.asarray(counts))
+    ):
+        raise ValueError(
+            "`init` is 0 everywhere, and EM never leaves 0. Start from ones, or leave `init` out."
+        )
+
+
 def start_image(model: Model, counts: Array, sensitivity: Image, init: Image | None) -> Image:
     """`init`, or a uniform field of view that accounts for all counts; either way 0 where no line passes."""
     dtype = sensitivity.dtype
     if init is not None:
-        return jnp.where(sensitivity > 0, loop.usable(init, dtype), 0)
+        # EM never leaves 0, so nothing is differentiated by a voxel that starts there.
+        return jnp.where((sensitivity > 0) & (init > 0), loop.usable(init, dtype), 0)
     inside = jnp.broadcast_to(model.field_of_view(), sensitivity.shape) & (sensitivity > 0)
     expected = jnp.where(inside, sensitivity, 0).sum()
     return jnp.where(inside, loop.usable(counts, dtype).sum() / jnp.where(expected > 0, expected, 1), 0)
@@ -104,6 +123,7 @@ def mlem(
         >>> result = mlem(model, counts, iterations=20, record=lambda it: jnp.abs(it.image - truth).mean())
     """
     counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
+    check_start_can_move(counts, start)
     iterations = whole_number("iterations", iterations, 0)
     with loop.progress_bar(
         "EM-ML", iterations, counts.size * iterations, progress, model, counts, start
@@ -157,7 +177,8 @@ def _mlem(
     )
     reached = True if stop is None else state.done | stop(last)
     outcome = jnp.where(reached, Status.OK, Status.ITERATION_LIMIT)
-    image, status = loop.judged(state.image, loop.inputs_are_valid(model, counts, init), outcome)
+    valid = loop.inputs_are_valid(model, counts, init) & jnp.isfinite(sensitivity).all()
+    image, status = loop.judged(state.image, valid, outcome)
     updates = (~stopped).sum(dtype=jnp.int32)
     return Reconstruction(image, history, status, updates, loop.count_unexplained(counts, last.mean))
 

@@ -9,16 +9,19 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
 from jaxpet._checks import (
     all_nonnegative,
+    as_array,
     as_float,
     check_nonnegative,
     check_shape,
     is_nonnegative,
     is_traced,
+    whole_number,
 )
 from jaxpet.models import Model
 from jaxpet.solvers.result import Reconstruction, Status, UnexplainedCountsWarning
@@ -33,13 +36,13 @@ _bar_numbers = itertools.count()
 
 
 def checked_counts(model: Model, counts: ArrayLike) -> Array:
-    """Check counts against the model. Integers stay as they are, since they may be far smaller than floats."""
+    """Check counts against the model. Integers stay as they are: they may be far smaller than floats."""
     if not isinstance(model, Model):
         raise TypeError(f"`model` is a {type(model).__name__}, not a model. Use `EmissionModel(operator)`.")
     check_shape("counts", counts, model.operator.out_shape)
     remedy = "Pass the raw prompts, and give randoms and scatter to the model as `background`."
     check_nonnegative("counts", counts, remedy)
-    return jnp.asarray(counts)
+    return as_array(counts)
 
 
 def checked_start(model: Model, init: ArrayLike | Reconstruction | None) -> Float[Array, "..."] | None:
@@ -52,7 +55,14 @@ def checked_start(model: Model, init: ArrayLike | Reconstruction | None) -> Floa
     return as_float(image)
 
 
-def working_dtype(*arrays: Array | None) -> type:
+def checked_subsets(model: Model, subsets: int) -> int:
+    subsets = whole_number("subsets", subsets)
+    if subsets > model.views > 0:
+        raise ValueError(f"`subsets={subsets}` exceeds the {model.views} views. Use at most {model.views}.")
+    return subsets
+
+
+def working_dtype(*arrays: Array | None) -> DTypeLike:
     """float64 if the caller passed any of these arrays in it, otherwise float32."""
     return jnp.float64 if any(a is not None and a.dtype == jnp.float64 for a in arrays) else jnp.float32
 
@@ -89,8 +99,8 @@ def scan(
     stride = max(1, length // 100)
 
     def body(state: State, index: Int[Array, ""]) -> tuple[State, PyTree[Array]]:
-        if bar is not None:
-            jax.lax.cond((index + 1) % stride == 0, lambda: advance(bar, stride), lambda: None)
+        if (handle := bar) is not None:
+            jax.lax.cond((index + 1) % stride == 0, lambda: advance(handle, stride), lambda: None)
         return jax.checkpoint(step, prevent_cse=False)(state, index)
 
     return jax.lax.scan(body, state, jnp.arange(length, dtype=jnp.int32))
@@ -107,7 +117,7 @@ def _any_in_batch(_size: int, _batched: Any, flags: Bool[Array, " batch"]) -> tu
     return any_replicate(flags.any()), False
 
 
-def advance(bar: Int[Array, ""], steps: int = 1) -> None:
+def advance(bar: Int[Array, ""], steps: int | Int[Array, ""] = 1) -> None:
     """Move a progress bar on, from inside compiled code."""
     jax.debug.callback(_advance, bar, steps)
 
@@ -149,6 +159,7 @@ def resumed(result: Result, init: ArrayLike | Reconstruction | None) -> Result:
             lambda old, new: jnp.concatenate([old.astype(new.dtype), new]), init.history, history
         )
     failed = (init.status == Status.INVALID_INPUT) | (init.status == Status.NOT_FINITE)
+    failed |= init.status == Status.DIVERGED
     changes = (history, init.iterations + result.iterations, jnp.where(failed, init.status, result.status))
     return eqx.tree_at(
         lambda r: (r.history, r.iterations, r.status), result, changes, is_leaf=lambda x: x is None
@@ -168,8 +179,8 @@ def reported(result: Result) -> Result:
         )
     if result.unexplained_bins > 0:
         warnings.warn(
-            f"{int(result.unexplained_bins)} bins hold counts that no voxel or background can explain, and were "
-            "left out. If that is many, use a larger grid, add a background, or check for factors of 0.",
+            f"{int(result.unexplained_bins)} bins hold counts that no voxel or background can explain, and "
+            "were left out. If that is many, use a larger grid, add a background, or check for factors of 0.",
             UnexplainedCountsWarning,
             stacklevel=3,
         )

@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Int, PyTree
 from jaxpet._checks import whole_number
 from jaxpet.models import Model
 from jaxpet.solvers import loop
-from jaxpet.solvers.em import Image, Iterate, Record, start_image
+from jaxpet.solvers.em import Image, Iterate, Record, check_start_can_move, start_image
 from jaxpet.solvers.result import Reconstruction
 
 
@@ -31,9 +31,8 @@ def osem(
     `record=lambda it: it.log_likelihood` gives the exact value after each pass, for one more projection.
     """
     counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
-    subsets, iterations = whole_number("subsets", subsets), whole_number("iterations", iterations, 0)
-    if subsets > model.views:
-        raise ValueError(f"`subsets={subsets}` exceeds the {model.views} views. Use at most {model.views}.")
+    check_start_can_move(counts, start)
+    subsets, iterations = loop.checked_subsets(model, subsets), whole_number("iterations", iterations, 0)
     # The sensitivities take one step for each subset too.
     steps = subsets * (iterations + 1)
     with loop.progress_bar("OSEM", steps, counts.size * iterations, progress, model, counts, start) as bar:
@@ -71,7 +70,8 @@ def _osem(
 
     start = (start_image(model, counts, sensitivity, init), jnp.int32(0))
     (image, unexplained), history = loop.scan(one_pass, start, iterations, None)
-    image, status = loop.judged(image, loop.inputs_are_valid(model, counts, init))
+    valid = loop.inputs_are_valid(model, counts, init) & jnp.isfinite(sensitivity).all()
+    image, status = loop.judged(image, valid)
     return Reconstruction(
         image, jax.tree.map(jnp.asarray, history), status, jnp.int32(iterations), unexplained
     )
