@@ -2,19 +2,36 @@
 
 from jaxpet.solvers.em import Iterate, em_step, mlem
 from jaxpet.solvers.maximum_entropy import MaxEntReconstruction, MaxEntWarning, Regime, maxent
+from jaxpet.solvers.mlaa import JointReconstruction, mlaa
 from jaxpet.solvers.osem import osem
+from jaxpet.solvers.penalised import (
+    BSREM,
+    SVRG,
+    DivergenceWarning,
+    MapReconstruction,
+    Optimiser,
+    map_estimate,
+)
 from jaxpet.solvers.result import Reconstruction, Status, UnexplainedCountsWarning
 
 __all__ = [
+    "BSREM",
+    "SVRG",
+    "DivergenceWarning",
     "Iterate",
+    "JointReconstruction",
+    "MapReconstruction",
     "MaxEntReconstruction",
     "MaxEntWarning",
+    "Optimiser",
     "Reconstruction",
     "Regime",
     "Status",
     "UnexplainedCountsWarning",
     "em_step",
+    "map_estimate",
     "maxent",
+    "mlaa",
     "mlem",
     "osem",
 ]
