@@ -86,14 +86,14 @@ class Scanner(eqx.Module):
     def from_crystals(cls, positions_mm: ArrayLike, name: str = "") -> "Scanner":
         """Any scanner, from the `(z, y, x)` of its crystals.
 
-        A table of shape `(ring, crystal, 3)`, with rings in order of z and crystals in order around each ring,
+        A table of shape `(ring, crystal, 3)`, with rings in order of z and crystals in order around each,
         also has sinograms. One of shape `(crystal, 3)`, in any order, serves list mode.
         """
         table = np.asarray(positions_mm, float)
         if table.ndim not in (2, 3) or table.shape[-1] != 3 or table.size < 6 or not np.isfinite(table).all():
             raise ValueError(
-                f"`positions_mm` must hold finite (z, y, x) of two or more crystals, with shape (ring, crystal, 3) "
-                f"or (crystal, 3). It has shape {table.shape}."
+                f"`positions_mm` must hold finite (z, y, x) of two or more crystals, "
+                f"with shape (ring, crystal, 3) or (crystal, 3). It has shape {table.shape}."
             )
         table = table.reshape(-1, *table.shape[-2:])
         z, ring = table[..., 0].mean(axis=1), table[..., 1:].mean(axis=0)

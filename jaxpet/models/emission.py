@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from jaxpet._checks import check_nonnegative, check_shape, is_traced
 from jaxpet.models.base import Model, per_bin
 from jaxpet.models.likelihood import log_likelihood
-from jaxpet.models.poisson import sample_poisson
+from jaxpet.models.poisson import check_key, sample_poisson
 from jaxpet.operators import LinearOperator
 
 
@@ -50,6 +50,7 @@ class EmissionModel(Model):
 
     def sample(self, key: PRNGKeyArray, image: ArrayLike) -> Float[Array, "..."]:
         """Draw the counts of one scan: whole numbers, in the image's float type."""
+        check_key(key)
         check_nonnegative("image", image, "Activity must be finite and at least 0.")
         return sample_poisson(key, self.mean(image))
 

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxpet._checks import as_float, check_shape
+from jaxpet._checks import as_array, as_float, check_nonnegative, check_shape
 
 # Expected counts have no unit, so this floor does not depend on the operator's scale.
 # Its square is still a normal float32, which keeps second derivatives finite.
@@ -49,7 +49,8 @@ def deviance(counts: ArrayLike, mean: ArrayLike) -> Float[Array, ""]:
     """
     mean = as_float(mean)
     check_shape("counts", counts, mean.shape)
-    counts = jnp.asarray(counts).astype(mean.dtype)
+    check_nonnegative("counts", counts, "Poisson counts are finite and at least 0: pass the raw prompts.")
+    counts = as_array(counts).astype(mean.dtype)
     terms = jnp.where(mean > 0, kl_terms(counts, floored(mean)), 0)
     return 2 * jnp.where(counts > 0, terms, mean).sum()
 

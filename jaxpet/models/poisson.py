@@ -26,8 +26,16 @@ def sample_poisson(key: PRNGKeyArray, mean: ArrayLike) -> Float[Array, "..."]:
 
     Under tracing, a negative or non-finite mean gives NaN counts, which the solvers flag.
     """
+    check_key(key)
     check_nonnegative("mean", mean, "Expected counts must be finite and at least 0: check the image.")
     return _sample(key, jax.lax.stop_gradient(as_float(mean)))
+
+
+def check_key(key: PRNGKeyArray) -> None:
+    """Raise unless this is one JAX key, typed or as raw bits."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is None or not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == jnp.uint32):
+        raise TypeError("The first argument must be a JAX key. Make one with `jax.random.key(seed)`.")
 
 
 @jax.jit

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Float, Int
 
-from jaxpet._checks import is_traced, whole_number
+from jaxpet._checks import as_array, is_traced, whole_number
 from jaxpet.operators.base import LinearOperator, Shape
 from jaxpet.operators.primitive import apply_kernels
 from jaxpet.operators.sparse import SparseRows
@@ -39,7 +39,7 @@ class MatrixOperator(LinearOperator):
         self, matrix: Any, in_shape: Sequence[int] | None = None, out_shape: Sequence[int] | None = None
     ) -> None:
         is_sparse = scipy.sparse.issparse(matrix)
-        matrix = scipy.sparse.csr_array(matrix) if is_sparse else jnp.asarray(matrix)
+        matrix = scipy.sparse.csr_array(matrix) if is_sparse else as_array(matrix)
         if matrix.ndim != 2 or 0 in matrix.shape:
             raise ValueError(
                 f"`matrix` has shape {matrix.shape}. Reshape it to (bins, voxels), "

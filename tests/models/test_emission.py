@@ -58,6 +58,7 @@ BAD = {
     "`image` is negative": lambda: MODEL.sample(jax.random.key(0), -IMAGE),
     "gives no counts": lambda: MODEL.with_total_counts(10, 0 * IMAGE),
     "`total` has shape": lambda: MODEL.with_total_counts(IMAGE, 10),
+    "`counts` is negative": lambda: jp.deviance(-IMAGE, IMAGE),
     "below 1": lambda: MODEL.with_total_counts(10, IMAGE, background_fraction=30),
     "Give one number": lambda: check_shape("beta", np.ones(3), ()),
 }
@@ -72,6 +73,11 @@ def test_bad_values_are_explained(cause):
 def test_arguments_of_the_wrong_kind_are_explained():
     with pytest.raises(TypeError, match="MatrixOperator"):
         jp.EmissionModel(MATRIX)
+    with pytest.raises(TypeError, match="`background` is None"):
+        jp.EmissionModel(A, background=None)
+    for arguments in ((0, IMAGE), (IMAGE, jax.random.key(0))):
+        with pytest.raises(TypeError, match="must be a JAX key"):
+            MODEL.sample(*arguments)
     phantom = jp.phantoms.shepp_logan(jp.ImageGrid((2, 2), 100.0))
     for call in (A, MODEL.mean, lambda image: MODEL.sample(jax.random.key(0), image)):
         with pytest.raises(TypeError, match=r"`\.activity`"):

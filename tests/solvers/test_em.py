@@ -85,6 +85,13 @@ def test_osem_on_a_sparse_matrix_in_float64_records_any_function_of_each_pass(fl
     assert_close(result.history["fit"], [problem.log_likelihood(image) for image in images], 1e-12)
 
 
+def test_big_endian_arrays_from_raw_files_are_accepted():
+    problem = Problem()
+    expected = problem.images(1)[-1]
+    problem.matrix, problem.factors = problem.matrix.astype(">f4"), problem.factors.astype(">f4")
+    assert_close(jp.mlem(problem.model(), problem.counts.astype(">f4"), STEPS).image, expected)
+
+
 def test_em_step_is_one_update():
     problem = Problem()
     image = jax.jit(jp.em_step)(problem.model(), problem.counts.astype(np.uint16), problem.start)
@@ -204,6 +211,7 @@ BAD = {
     "`counts` is NaN": lambda model, y: jp.mlem(model, y * np.nan),
     "`init` has shape": lambda model, y: jp.mlem(model, y, init=np.ones(2)),
     "`init` is negative": lambda model, y: jp.mlem(model, y, init=-np.ones(VOXELS)),
+    "`init` is 0 everywhere": lambda model, y: jp.osem(model, y, 2, init=np.zeros(VOXELS)),
     "`iterations` must be a Python integer": lambda model, y: jp.mlem(model, y, 2.5),
     "exceeds the 7 views": lambda model, y: jp.osem(model, y, 8),
     "`subsets` must be at least 1": lambda model, y: jp.osem(model, y, 0),
