@@ -1,16 +1,15 @@
-"""The `jaxpet` command: one file for each subcommand."""
+"""The `jaxpet` command. Its options are declared apart from its work, so that `--help` imports little."""
 
+import functools
+import importlib
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import typer
-from jax.errors import JaxRuntimeError
 
-from jaxpet.cli.demo import demo
-from jaxpet.cli.info import info
-from jaxpet.cli.reconstruct import reconstruct
+from jaxpet.cli import options
 
 app = typer.Typer(
     help="Reconstruct PET images with JAX.",
@@ -20,19 +19,33 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (demo, info, reconstruct):
-    app.command()(command)
+
+
+def _add_command(settings: type) -> None:
+    """A command that takes these options, and hands them to `run` in the module of its name."""
+    name = settings.__name__.lower()
+
+    @app.command(name)
+    @functools.wraps(settings, updated=())
+    def command(**given: Any) -> None:
+        from jax.errors import JaxRuntimeError
+
+        try:
+            importlib.import_module(f"{__name__}.{name}").run(settings(**given))
+        except (ValueError, OSError, MemoryError, JaxRuntimeError) as error:
+            typer.echo(f"Error: {error}", err=True)
+            sys.exit(1)
+
+
+for _settings in (options.Demo, options.Info, options.Reconstruct):
+    _add_command(_settings)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 1 for bad input or output, and with 2 for a mistyped command."""
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
-        try:
-            app(arguments, prog_name="jaxpet")
-        except (ValueError, OSError, MemoryError, JaxRuntimeError) as error:
-            typer.echo(f"Error: {error}", err=True)
-            sys.exit(1)
+        app(arguments, prog_name="jaxpet")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxpet.geometry import ImageGrid, ParallelBeam, SinogramGeometry
+from jaxpet.geometry import ImageGrid, ParallelBeam, Scanner, SinogramGeometry
 from jaxpet.io.contents import Geometry
 
 # About what clinical protocols use: 2 or 3 passes over some 20 subsets.
 _UPDATES = 40
 _MOST_SUBSETS = 21
 _FEWEST_VIEWS_IN_A_SUBSET = 6
+# Finer bins than this cost time and memory, and show nothing more.
+_MOST_BINS, _MOST_BINS_FOR_AN_EVENT, _FEWEST_VIEWS = 2**28, 20, 36
+_VOXELS_ACROSS, _FIELD_OF_BORE = 101, 0.75
 
 
 def default_grid(
@@ -33,6 +36,34 @@ def default_grid(
     if isinstance(geometry, SinogramGeometry):
         axes.insert(0, _along(geometry, counts[0], sides[0], side))
     return ImageGrid([count for count, _ in axes], [side for _, side in axes], center_mm or 0.0)
+
+
+def crystal_grid(
+    scanner: Scanner,
+    shape: Sequence[int] | None = None,
+    voxel_mm: Sequence[float] | None = None,
+    center_mm: Sequence[float] | None = None,
+) -> ImageGrid:
+    """As `default_grid`, for a scanner without sinograms: most of its bore, over its whole length."""
+    z, y, x = scanner.crystals_mm().reshape(-1, 3).T
+    width = 2 * _FIELD_OF_BORE * np.hypot(y, x).min()
+    side = float(f"{width / _VOXELS_ACROSS:.2g}")
+    sizes = zip((max(np.ptp(z), side), width, width), shape or [0] * 3, voxel_mm or [0.0] * 3, strict=True)
+    axes = [_across(*size, side) for size in sizes]
+    middle = (round((z.min() + z.max()) / 2, 2) + 0, 0, 0)
+    return ImageGrid([count for count, _ in axes], [side for _, side in axes], center_mm or middle)
+
+
+def default_span(rings: int) -> int:
+    """Odd, and about a sixth of the rings up to 11, as on the Siemens mMR."""
+    return min(11, rings // 6 | 1)
+
+
+def default_mash(unmashed: SinogramGeometry, events: float) -> int:
+    """1, unless the sinogram would be huge or nearly empty."""
+    views, most = unmashed.views, min(_MOST_BINS, _MOST_BINS_FOR_AN_EVENT * events)
+    allowed = [mash for mash in range(1, max(1, views // _FEWEST_VIEWS) + 1) if views % mash == 0]
+    return next((mash for mash in allowed if math.prod(unmashed.shape) / mash <= most), allowed[-1])
 
 
 def default_subsets(views: int) -> int:

@@ -1,13 +1,14 @@
 """`jaxpet demo`: a simulated brain scan, from phantom to picture."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import typer
 
 from jaxpet import solvers
 from jaxpet.cli import picture
+from jaxpet.cli.options import Demo
 from jaxpet.geometry import ImageGrid, ParallelBeam
 from jaxpet.io.output import check_writable, staged
 from jaxpet.models import EmissionModel
@@ -17,19 +18,9 @@ from jaxpet.projectors import projector
 _ITERATIONS = 50
 
 
-def demo(
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="By default jaxpet-demo.png, numbered if it exists."
-        ),
-    ] = None,
-    counts: Annotated[float, typer.Option(min=1e3, max=1e10, help="The expected number of counts.")] = 2e6,
-    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Chooses the noise.")] = 0,
-    overwrite: picture.Overwrite = False,
-) -> None:
-    """Simulate a brain scan, reconstruct it and save a picture."""
-    output = output or _default_name(overwrite)
+def run(options: Demo) -> None:
+    counts, overwrite = options.counts, options.overwrite
+    output = options.output or _default_name(overwrite)
     picture.prepare(output)
     check_writable([output], overwrite)
     from jaxpet import phantoms, plot
@@ -40,7 +31,7 @@ def demo(
     A = projector(ParallelBeam(views=180, bins=129, bin_mm=2.0), grid)
     model = EmissionModel(A @ GaussianBlur(grid, fwhm_mm=4.0), factors=attenuation_factors(A, phantom.mu))
     model = model.with_total_counts(counts, phantom.activity, background_fraction=0.2)
-    prompts = model.sample(jax.random.key(seed), phantom.activity)
+    prompts = model.sample(jax.random.key(options.seed), phantom.activity)
 
     images: dict[str, Any] = {"Truth": phantom.activity}
     typer.echo("Reconstructing with EM-ML")

@@ -2,10 +2,9 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import numpy as np
-import typer
 from jaxtyping import Float
 
 from jaxpet.cli.filters import gaussian, smoothed
@@ -14,11 +13,10 @@ from jaxpet.geometry import ImageGrid
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
-
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 # With fewer counts than this in each resolution cell, a picture shows only speckle.
 _COUNTS_IN_A_CELL = 10
+_MOST_CONTRAST = 20
 
 
 def prepare(path: Path) -> None:
@@ -34,8 +32,6 @@ def preview(image: Float[np.ndarray, "..."], grid: ImageGrid, title: str, counts
     """Three views through the centre of mass. With few `counts` they are smoothed, and the title says so."""
     from jaxpet import plot
 
-    profiles = (np.moveaxis(image, axis, 0).sum(tuple(range(1, grid.ndim))) for axis in range(grid.ndim))
-    center = [float(np.average(mm, weights=sums)) for mm, sums in zip(grid.axes_mm(), profiles, strict=True)]
     if counts is not None:
         sides = [size for size, n in zip(grid.size_mm, grid.shape, strict=True) if n > 1]
         cells = max(1, counts / _COUNTS_IN_A_CELL)
@@ -43,7 +39,19 @@ def preview(image: Float[np.ndarray, "..."], grid: ImageGrid, title: str, counts
         if fwhm_mm > grid.voxel_mm[-1]:
             image = smoothed(image, gaussian(grid, [fwhm_mm] * grid.ndim))
             title += f"\nFew counts: smoothed by {fwhm_mm:g} mm for this picture only"
-    return plot.orthogonal(image, grid, at_mm=center, title=title)
+    top = scale_top(image)
+    shown = np.minimum(image, top)
+    profiles = (np.moveaxis(shown, axis, 0).sum(tuple(range(1, grid.ndim))) for axis in range(grid.ndim))
+    center = [float(np.average(mm, weights=sums)) for mm, sums in zip(grid.axes_mm(), profiles, strict=True)]
+    return plot.orthogonal(image, grid, at_mm=center, vmax=top, title=title)
+
+
+def scale_top(image: Float[np.ndarray, "..."]) -> float:
+    """A top for the colour scale that shows the body, and lets a hot spot such as the bladder saturate."""
+    values = image[image > 0].astype(float)
+    # A fifth of the activity lies below this. That leaves out the air, however much of the image it fills.
+    body = np.quantile(values, 0.2, weights=values, method="inverted_cdf")
+    return float(min(np.quantile(values[values >= body], 0.98), _MOST_CONTRAST * body))
 
 
 def save(figure: "Figure", path: Path) -> None:

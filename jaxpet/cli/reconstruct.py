@@ -1,201 +1,185 @@
-"""`jaxpet reconstruct`: from a sinogram to an image and a picture of it."""
+"""`jaxpet reconstruct`: from counts to an image, a picture of it and a record of the settings."""
 
-import enum
-import math
+import dataclasses
+import importlib.metadata
+import json
 import re
+import warnings
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import NamedTuple
 
 import numpy as np
-import typer
 from jaxtyping import ArrayLike
 
-from jaxpet import io, solvers
+from jaxpet import io
 from jaxpet._checks import check_nonnegative
-from jaxpet.cli import picture, terms
-from jaxpet.cli.defaults import default_grid, default_iterations, default_subsets
-from jaxpet.cli.filters import gaussian, smoothed
-from jaxpet.cli.info import describe_geometry, describe_grid, show
-from jaxpet.geometry import ImageGrid, ParallelBeam
-from jaxpet.io.files import image_files
+from jaxpet.cli import corrections, images, numbers, picture
+from jaxpet.cli.corrections import Report
+from jaxpet.cli.defaults import default_mash, default_span
+from jaxpet.cli.filters import smoothed
+from jaxpet.cli.info import describe_acquisition, describe_geometry, describe_grid, show
+from jaxpet.cli.methods import Method
+from jaxpet.cli.options import Algorithm, Reconstruct
+from jaxpet.geometry import ImageGrid, SinogramGeometry
+from jaxpet.io.files import contents_of, image_files
 from jaxpet.io.output import check_writable, staged
-from jaxpet.models import EmissionModel
+from jaxpet.models import ListModeModel, Model
 from jaxpet.physics import GaussianBlur
 from jaxpet.projectors import projector
 
-# Several times what a total-body scanner needs. More is a slip, such as metres for mm.
-_MOST_VOXELS = 10**9
+_BYTES_FOR_AN_EVENT = 4
+# A subset of a list needs enough events to leave no part of the image empty.
+_EVENTS_FOR_A_VIEW = 10_000
+_HISTOGRAM_OPTIONS = ("span", "mash", "template")
+_TERM_OPTIONS = ("crystal_pairs", "efficiencies", "factors", "divide_by", "background", "additive", "delayed")
 
 
-class Algorithm(enum.StrEnum):
-    OSEM = "osem"
-    MLEM = "mlem"
-    MAXENT = "maxent"
+class _Setting(NamedTuple):
+    """What is settled before any counts are looked at."""
+
+    grid: ImageGrid
+    resolution: GaussianBlur | None
+    mu: io.Image | None
 
 
-def _option(metavar: str, help: str, **settings: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False, **settings)
-
-
-def reconstruct(
-    prompts: Annotated[Path, typer.Argument(metavar="PROMPTS", help="The measured counts, as Interfile.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="The image: .nii, .nii.gz or .hv.")
-    ] = Path("reconstruction.nii.gz"),
-    preview: Annotated[
-        Path | None, _option("FILE", "Its picture. By default the image's name with .png.")
-    ] = None,
-    overwrite: picture.Overwrite = False,
-    attenuation: Annotated[Path | None, _option("IMAGE", "An attenuation map, on any grid.")] = None,
-    attenuation_unit: Annotated[
-        Literal["1/cm", "1/mm"] | None,
-        _option("1/cm|1/mm", "The map's unit. For Interfile, 1/cm by default."),
-    ] = None,
-    factors: Annotated[list[str] | None, _option("TERM", "Efficiencies or other factors.")] = None,
-    divide_by: Annotated[
-        list[str] | None, _option("TERM", "Inverse factors, like STIR's normalisation.")
-    ] = None,
-    background: Annotated[
-        list[str] | None, _option("TERM", "Expected randoms or scatter, in counts.")
-    ] = None,
-    additive: Annotated[list[str] | None, _option("TERM", "A background that all factors multiply.")] = None,
-    resolution_mm: Annotated[str | None, _option("Z,Y,X", "FWHM of the resolution model.")] = None,
-    shape: Annotated[str | None, _option("Z,Y,X", "Voxels along each axis.")] = None,
-    voxel_mm: Annotated[str | None, _option("Z,Y,X", "The voxel's sides.")] = None,
-    center_mm: Annotated[
-        str | None, _option("Z,Y,X", "The image's middle, from the scanner's centre.")
-    ] = None,
-    like: Annotated[Path | None, _option("IMAGE", "Use this image's grid.")] = None,
-    algorithm: Annotated[Algorithm, typer.Option(case_sensitive=False, help="The method.")] = Algorithm.OSEM,
-    subsets: Annotated[int | None, _option("N", "For osem. By default up to 21.", min=1)] = None,
-    iterations: Annotated[
-        int | None, _option("N", "For osem and mlem: passes over the data. By default 40 updates.", min=1)
-    ] = None,
-    smooth_mm: Annotated[str | None, _option("Z,Y,X", "FWHM of a Gaussian filter on the result.")] = None,
-) -> None:
-    """Reconstruct an image from a sinogram, and save a picture of it.
-
-    \b
-    The expected counts are
-        attenuation * factors / divide-by * (projection + additive) + background
-
-    A TERM is a sinogram or one number, and its option may be repeated. For Z,Y,X one number stands for all
-    three. By default the grid covers the field of view.
-    """
-    scan = io.read_sinogram(prompts)
-    geometry = scan.geometry
-    outputs = image_files(output, scan.position)
-    preview = preview or output.with_name(re.sub(r"(?i)\.(hv|nii|nii\.gz)$", ".png", output.name))
+def run(options: Reconstruct) -> None:
+    _refuse_idle_options(options)
+    source = _opened(options)
+    output, position = options.output, source.position
+    outputs = image_files(output, position)
+    stem = re.sub(r"(?i)\.(hv|nii|nii\.gz)$", "", output.name)
+    preview, record = options.preview or output.with_name(f"{stem}.png"), output.with_name(f"{stem}.json")
     picture.prepare(preview)
-    check_writable([*outputs, preview], overwrite)
+    check_writable([*outputs, preview, record], options.overwrite)
 
-    check_nonnegative(str(prompts), scan.values, "Give the raw prompts, and the randoms with --background.")
-    if not scan.values.any():
-        raise ValueError(f"{prompts} holds no counts. Check that it is the measured sinogram.")
-    subsets, iterations = _schedule(algorithm, subsets, iterations, geometry.views)
-    grid = _grid(scan, like, shape, voxel_mm, center_mm)
-    resolution, smoothing = (
-        _blur("--resolution-mm", resolution_mm, grid),
-        _blur("--smooth-mm", smooth_mm, grid),
-    )
-    if attenuation is None and attenuation_unit is not None:
-        raise ValueError("--attenuation-unit needs a map. Give it with --attenuation.")
+    if isinstance(source, io.Sinogram):
+        lines = source.geometry
+    else:
+        lines = _histogram_geometry(options, source) if source.has_rings else source.scanner
+    grid = images.grid_for(options, lines, position)
+    smoothing = images.blur_for("--smooth-mm", options.smooth_mm, grid)
+    resolution = images.blur_for("--resolution-mm", options.resolution_mm, grid)
+    setting = _Setting(grid, resolution, images.attenuation_map(options, lines, position, grid))
 
-    weights = terms.product(factors or [], divide_by or [], geometry)
-    offset = terms.summed("--background", background or [], geometry)
-    inner = terms.summed("--additive", additive or [], geometry)
-    if attenuation is not None:
-        mu = io.read_attenuation(attenuation, attenuation_unit, position=scan.position)
-        weights = weights * terms.survival(attenuation, mu, geometry, grid)
-    operator = projector(geometry, grid)
-    model = EmissionModel(
-        operator if resolution is None else operator @ resolution,
-        weights,
-        offset + weights * inner if additive else offset,
-    )
-    # The model holds copies, and clinical sinograms are large.
-    del weights, offset, inner
+    steps: dict[str, str] = {}
 
-    method = {
-        Algorithm.OSEM: f"OSEM, {iterations} iterations of {subsets} subsets",
-        Algorithm.MLEM: f"EM-ML, {iterations} iterations",
-        Algorithm.MAXENT: "maximum entropy",
-    }[algorithm]
-    total = float(scan.values.sum(dtype=np.float64))
-    counts = f"{total:,.0f} counts in {describe_geometry(geometry)['sinogram']}"
-    show({"prompts": counts, "grid": describe_grid(grid), "method": method})
-    image = _solve(algorithm, model, scan.values, subsets, iterations).image
+    def report(name: str, text: str) -> None:
+        steps[name] = text
+        show({name: text})
+
+    if isinstance(source, io.Sinogram):
+        method, model, counts = _binned(options, source, None, setting, report)
+    elif isinstance(lines, SinogramGeometry):
+        scan = source.histogram(lines, numbers.interval("--frame-s", options.frame_s), progress=True)
+        method, model, counts = _binned(options, scan, source, setting, report)
+    else:
+        method, model, counts = _unbinned(options, source, setting, report)
+    report("method", str(method))
+    image = method.solve(model, counts, grid)
     if not image.any():
         raise ValueError("The image is empty: no counts cross the grid. Check the grid and the factors.")
     image = np.asarray(image if smoothing is None else smoothed(image, smoothing), np.float32)
 
-    figure = picture.preview(image, grid, f"{prompts.name}: {method}", total if smoothing is None else None)
-    with staged([*outputs, preview], overwrite) as drafts:
-        io.write_image(drafts[output], image, grid, position=scan.position)
+    total = float(np.asarray(counts).sum(dtype=np.float64)) if smoothing is None else None
+    figure = picture.preview(image, grid, f"{options.prompts.name}: {method}", total)
+    with staged([*outputs, preview, record], options.overwrite) as drafts:
+        io.write_image(drafts[output], image, grid, position=position)
         picture.save(figure, drafts[preview])
-    show({"image": str(output), "picture": str(preview)})
+        _write_record(drafts[record], options, grid, steps)
+    show({"image": str(output), "picture": str(preview), "settings": str(record)})
 
 
-def _schedule(
-    algorithm: Algorithm, subsets: int | None, iterations: int | None, views: int
-) -> tuple[int, int]:
-    if subsets is not None and algorithm != Algorithm.OSEM:
-        raise ValueError(f"--subsets is for osem. Leave it out with {algorithm}.")
-    if iterations is not None and algorithm == Algorithm.MAXENT:
-        raise ValueError("maxent runs until it converges. Leave --iterations out.")
-    subsets = subsets or (default_subsets(views) if algorithm == Algorithm.OSEM else 1)
-    if subsets > views:
-        raise ValueError(f"--subsets {subsets} exceeds the {views} views. Use at most {views}.")
-    return subsets, iterations or default_iterations(subsets)
+def _refuse_idle_options(options: Reconstruct) -> None:
+    if options.attenuation is None:
+        options.refuse("needs a map. Give it with --attenuation", "attenuation_unit", "kvp", "scatter")
+        if options.like is None:
+            options.refuse("places the image of --attenuation or --like. Give one of them", "origin")
+    if not options.scatter:
+        options.refuse("is for --scatter. Give that too", "energy_window_kev", "energy_resolution")
+    if options.calibration is None:
+        options.refuse("is for --calibration. Give that too; 1 will do", "duration_s", "half_life", "delay_s")
 
 
-def _solve(
-    algorithm: Algorithm, model: EmissionModel, counts: ArrayLike, subsets: int, iterations: int
-) -> solvers.Reconstruction:
-    if algorithm == Algorithm.MAXENT:
-        return solvers.maxent(model, counts)
-    if algorithm == Algorithm.MLEM:
-        return solvers.mlem(model, counts, iterations)
-    return solvers.osem(model, counts, subsets, iterations)
+def _opened(options: Reconstruct) -> io.Sinogram | io.ListMode:
+    if contents_of(options.prompts) == "list mode":
+        return io.read_listmode(options.prompts)
+    options.refuse("is for list mode. Leave it out with a sinogram", "frame_s", *_HISTOGRAM_OPTIONS)
+    return io.read_sinogram(options.prompts)
 
 
-def _grid(
-    scan: io.Sinogram, like: Path | None, shape: str | None, voxel_mm: str | None, center_mm: str | None
-) -> ImageGrid:
-    ndim = 2 if isinstance(scan.geometry, ParallelBeam) else 3
-    if like is None:
-        grid = default_grid(
-            scan.geometry,
-            _per_axis("--shape", shape, ndim, int, above=0),
-            _per_axis("--voxel-mm", voxel_mm, ndim, float, above=1e-6),
-            _per_axis("--center-mm", center_mm, ndim, float),
-        )
-    elif shape or voxel_mm or center_mm:
-        raise ValueError("Give --like, or --shape, --voxel-mm and --center-mm, but not both.")
-    elif (grid := io.read_grid(like, position=scan.position)).ndim != ndim:
-        raise ValueError(f"--like {like} is {grid.ndim}D, but the prompts need a {ndim}D grid.")
-    if math.prod(grid.shape) > _MOST_VOXELS:
-        raise ValueError(f"A grid of {describe_grid(grid)} exceeds {_MOST_VOXELS:,} voxels. Use larger ones.")
-    return grid
+def _histogram_geometry(options: Reconstruct, source: io.ListMode) -> SinogramGeometry:
+    if options.template is not None:
+        options.refuse("is set by --template. Give one of the two", "span", "mash")
+        if not isinstance(geometry := io.read_geometry(options.template), SinogramGeometry):
+            raise ValueError(f"--template {options.template} has parallel lines. Give a scanner's sinogram.")
+        return geometry
+    span = options.span or default_span(source.scanner.rings)
+    # Going by the whole file gives all of its frames the same bins, and so the same grid.
+    mash = options.mash or default_mash(source.geometry(span=span), source.size_bytes / _BYTES_FOR_AN_EVENT)
+    return source.geometry(span=span, mash=mash)
 
 
-def _blur(option: str, fwhm_mm: str | None, grid: ImageGrid) -> GaussianBlur | None:
-    widths = _per_axis(option, fwhm_mm, grid.ndim, float)
-    if widths is None:
-        return None
-    if not 0 <= min(widths) <= max(widths) <= max(grid.size_mm):
-        raise ValueError(f"{option} is {fwhm_mm}, but it must lie between 0 and the image's size.")
-    return gaussian(grid, widths)
+def _binned(
+    options: Reconstruct, scan: io.Sinogram, events: io.ListMode | None, setting: _Setting, report: Report
+) -> tuple[Method, Model, ArrayLike]:
+    (grid, resolution, mu), geometry, path = setting, scan.geometry, options.prompts
+    method = Method.of(options, geometry.views)
+    check_nonnegative(str(path), scan.values, "Give the raw prompts, and the randoms with --background.")
+    if not (total := scan.values.sum(dtype=np.float64)):
+        raise ValueError(f"{path} holds no counts. Check that it is the measured data.")
+    _report_scan(
+        f"{total:,.0f} counts in {describe_geometry(geometry)['sinogram']}", scan.acquisition, setting, report
+    )
+    operator = projector(geometry, grid)
+    operator = operator if resolution is None else operator @ resolution
+    return method, corrections.sinogram_model(options, scan, events, operator, grid, mu, report), scan.values
 
 
-def _per_axis(option: str, text: str | None, ndim: int, kind: type, above: float = -math.inf) -> list | None:
-    if text is None:
-        return None
-    try:
-        numbers = [kind(part) for part in text.split(",")]
-    except ValueError:
-        numbers = []
-    if len(numbers) not in (1, ndim) or not all(above < number < 1e9 for number in numbers):
-        noun = "positive " * (above >= 0) + ("whole number" if kind is int else "number")
-        raise ValueError(f"{option} is {text!r}. Give one {noun}, or {ndim} as {'Z,Y,X'[1 - 2 * ndim :]}.")
-    return numbers * (ndim // len(numbers))
+def _unbinned(
+    options: Reconstruct, source: io.ListMode, setting: _Setting, report: Report
+) -> tuple[Method, Model, ArrayLike]:
+    reason = f"needs a sinogram, but the crystals of {options.prompts} do not form identical rings"
+    options.refuse(f"{reason}. Leave it out", *_HISTOGRAM_OPTIONS, *_TERM_OPTIONS, "randoms", "scatter")
+    if options.algorithm == Algorithm.MAXENT:
+        raise ValueError(f"maxent {reason}. Use another algorithm.")
+    (grid, resolution, mu), frame_s = setting, numbers.interval("--frame-s", options.frame_s)
+    totals = source.totals(frame_s, progress=True)
+    if not totals.prompts:
+        raise ValueError(f"{options.prompts} holds no prompts. Check that it is the measured data.")
+    if totals.delayed and options.randoms is None:
+        warnings.warn(f"Randoms are not corrected: that {reason}.", stacklevel=1)
+    method = Method.of(options, max(options.subsets or 1, totals.prompts // _EVENTS_FOR_A_VIEW))
+    _report_scan(f"{totals.prompts:,} events, in list mode", totals.acquisition, setting, report)
+    scale = corrections.counts_per_unit(options, totals.acquisition, report)
+
+    events = source.events(frame_s)
+    lines = source.lines(events[events.is_prompt])
+    operator = projector(lines, grid)
+    sensitivity = scale * (
+        source.sensitivity(grid) if mu is None else source.sensitivity(grid, mu.values, mu.grid)
+    )
+    if resolution is not None:
+        operator, sensitivity = operator @ resolution, resolution.T(sensitivity)
+    # With no background, an event's own factor cancels from every update.
+    return method, ListModeModel(operator, sensitivity), lines.counts
+
+
+def _report_scan(prompts: str, acquisition: io.Acquisition, setting: _Setting, report: Report) -> None:
+    report("prompts", prompts)
+    if time := describe_acquisition(acquisition).get("time"):
+        report("time", time)
+    report("grid", describe_grid(setting.grid))
+    if setting.mu is not None:
+        report("map", describe_grid(setting.mu.grid))
+
+
+def _write_record(path: Path, options: Reconstruct, grid: ImageGrid, steps: dict[str, str]) -> None:
+    given = {name: value for name, value in dataclasses.asdict(options).items() if value not in (None, [])}
+    record = {
+        "versions": {name: importlib.metadata.version(name) for name in ("jaxpet", "jax")},
+        "folder": Path.cwd(),
+        "options": given,
+        "grid": {"shape": grid.shape, "voxel_mm": grid.voxel_mm, "center_mm": grid.center_mm},
+        "steps": steps,
+    }
+    path.write_text(json.dumps(record, indent=2, default=str) + "\n", encoding="utf-8")

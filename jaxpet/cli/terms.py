@@ -1,35 +1,29 @@
 """A model's factors and background, from the files and numbers on a command line."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxpet import io
 from jaxpet._checks import check_nonnegative
-from jaxpet.cli.defaults import axial_range_mm
-from jaxpet.cli.info import describe_geometry, describe_grid
-from jaxpet.geometry import ImageGrid, ParallelBeam
+from jaxpet.cli.info import describe_geometry
+from jaxpet.geometry import ParallelBeam
 from jaxpet.io.contents import Geometry
-from jaxpet.physics import attenuation_factors
-from jaxpet.projectors import projector
 
 PerBin = Float[np.ndarray, "..."]
 
 # Headers round lengths to six digits.
 _SAME_MM = 0.01
-# A map may stop short of the last planes, which see little, but not miss much of the image.
-_LEAST_MAP_COVERAGE = 0.75
 
 
 def product(factors: Sequence[str], divisors: Sequence[str], geometry: Geometry) -> PerBin:
     """The factors multiplied, over the divisors. A divisor of 0 marks a dead bin, as in STIR."""
     total = np.ones((), np.float32)
     for term in factors:
-        total = total * _read("--factors", term, geometry)
+        total = total * read("--factors", term, geometry)
     for term in divisors:
-        values = _read("--divide-by", term, geometry)
+        values = read("--divide-by", term, geometry)
         total = total / np.where(values > 0, values, np.inf)
     if not total.any():
         raise ValueError("The factors are 0 in every bin. Check --factors and --divide-by.")
@@ -40,44 +34,26 @@ def summed(option: str, terms: Sequence[str], geometry: Geometry) -> PerBin:
     """The terms added up. A file without time of flight is spread evenly over the TOF bins."""
     total = np.zeros((), np.float32)
     for term in terms:
-        values = _read(option, term, geometry)
+        values = read(option, term, geometry)
         if geometry.tof is not None and values.ndim == len(geometry.shape) - 1:
             values = values / geometry.tof.bins
         total = total + values
     return total
 
 
-def survival(path: Path, mu: io.Image, geometry: Geometry, grid: ImageGrid) -> PerBin:
-    """The attenuation factors of a map, which is projected on its own grid."""
-    misplaced = (
-        f"The map has {describe_grid(mu.grid)}, and the origin is the scanner's centre. Move the map, pad it "
-        "with zeros, or reconstruct only its part with --shape, --voxel-mm and --center-mm."
-    )
-    if mu.grid.ndim != grid.ndim:
-        raise ValueError(f"{path} is {mu.grid.ndim}D, but the prompts need a {grid.ndim}D map.")
-    if not isinstance(geometry, ParallelBeam):
-        low, high = np.clip(axial_range_mm(geometry), *_faces_mm(grid))
-        covered = np.ptp(np.clip(_faces_mm(mu.grid), low, high))
-        if covered < _LEAST_MAP_COVERAGE * (high - low):
-            raise ValueError(
-                f"{path} covers only {covered / (high - low):.0%} of the planes from z = {low:g} to "
-                f"{high:g} mm. {misplaced}"
-            )
-    factors = np.asarray(attenuation_factors(projector(geometry.with_tof(None), mu.grid), mu.values))
-    if factors.min() == 1:
-        raise ValueError(f"No line passes through {path}. {misplaced}")
-    return factors
-
-
-def _faces_mm(grid: ImageGrid) -> tuple[float, float]:
-    return grid.center_mm[0] - grid.size_mm[0] / 2, grid.center_mm[0] + grid.size_mm[0] / 2
-
-
-def _read(option: str, term: str, geometry: Geometry) -> PerBin:
-    """A number, or a sinogram of the same lines as the prompts."""
+def is_file(term: str) -> bool:
     try:
-        values = np.array(float(term), np.float32)
+        float(term)
     except ValueError:
+        return True
+    return False
+
+
+def read(option: str, term: str, geometry: Geometry) -> PerBin:
+    """A number, or a sinogram of the same lines as the prompts."""
+    if not is_file(term):
+        values = np.array(float(term), np.float32)
+    else:
         sinogram = io.read_sinogram(term)
         if not _same_lines(sinogram.geometry, geometry):
             ours, theirs = describe_geometry(geometry), describe_geometry(sinogram.geometry)
@@ -88,7 +64,7 @@ def _read(option: str, term: str, geometry: Geometry) -> PerBin:
             ]
             raise ValueError(
                 f"{option} {term} is not in the geometry of the prompts.{''.join(differences[:1])}"
-            ) from None
+            )
         values = sinogram.values.astype(np.float32, copy=False)
     check_nonnegative(f"{option} {term}", values, "Give finite values of at least 0.")
     return values

@@ -1,28 +1,37 @@
-"""Images and sinograms in files. Readers convert to the library's units and axis order."""
+"""Images, sinograms and events in files. Readers convert to the library's units and axis order."""
 
-from jaxpet.io.attenuation import read_attenuation
-from jaxpet.io.contents import Image, Sinogram
+from jaxpet.io.attenuation import attenuation_from_ct, read_attenuation
+from jaxpet.io.contents import Acquisition, Image, Sinogram
 from jaxpet.io.files import (
     read,
     read_geometry,
     read_grid,
     read_image,
     read_layout,
+    read_listmode,
     read_sinogram,
     write_image,
     write_sinogram,
 )
+from jaxpet.io.listmode import Events, ListMode
+from jaxpet.io.resampling import resample
 
 __all__ = [
+    "Acquisition",
+    "Events",
     "Image",
+    "ListMode",
     "Sinogram",
+    "attenuation_from_ct",
     "read",
     "read_attenuation",
     "read_geometry",
     "read_grid",
     "read_image",
     "read_layout",
+    "read_listmode",
     "read_sinogram",
+    "resample",
     "write_image",
     "write_sinogram",
 ]

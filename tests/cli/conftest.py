@@ -30,3 +30,10 @@ def quick_maxent(monkeypatch):
 
     monkeypatch.setattr(jp.solvers, "maxent", maxent)
     return results
+
+
+@pytest.fixture
+def no_picture(monkeypatch):
+    """An empty file in place of the picture, which is slow to draw."""
+    monkeypatch.setattr("jaxpet.cli.picture.preview", lambda *_: None)
+    monkeypatch.setattr("jaxpet.cli.picture.save", lambda _, path: path.touch())

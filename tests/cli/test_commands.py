@@ -40,5 +40,11 @@ def test_a_process_reports_an_error_in_one_line_and_imports_no_plotting(tmp_path
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 1
     assert run.stderr.endswith("\nError: absent.hs: there is no such file.\n")
-    for unwanted in ("Traceback", "matplotlib", "nibabel"):
+    for unwanted in ("Traceback", "matplotlib", "nibabel", "pydicom"):
         assert unwanted not in run.stderr
+
+
+def test_help_lists_the_options(jaxpet):
+    printed = jaxpet("reconstruct", "--help")
+    for words in ("--no-crystal-pairs", "--frame-s START,END", "osem|mlem|map|maxent", "randoms + scatter"):
+        assert words in printed

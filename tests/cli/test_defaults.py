@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxpet as jp
-from jaxpet.cli.defaults import axial_range_mm, default_grid, default_subsets
+from jaxpet.cli.defaults import axial_range_mm, default_grid, default_mash, default_span, default_subsets
+from jaxpet.cli.picture import scale_top
 
 MMR = jp.SinogramGeometry(jp.scanners.mmr(), 344, span=11, max_ring_difference=60)
 
@@ -40,3 +41,16 @@ def test_a_shape_or_a_voxel_size_alone_keeps_the_field_of_view():
 def test_subsets_keep_enough_views(views):
     subsets = default_subsets(views)
     assert subsets == 1 or views // subsets >= 6
+
+
+def test_only_a_sparse_list_is_mashed():
+    assert (default_span(64), default_span(8)) == (11, 1)
+    assert (default_mash(MMR, 3e8), default_mash(MMR, 1e6), default_mash(MMR, 1e3)) == (1, 4, 7)
+
+
+@pytest.mark.parametrize("hot", [1, 100])
+def test_neither_a_hot_spot_nor_the_air_sets_the_pictures_scale(hot):
+    image = np.random.default_rng(0).uniform(0, 0.005, (40, 40, 40))
+    image[10:30, 15:25, 15:25] = 1
+    image[20:23, 20:23, 20:23] = hot
+    assert scale_top(image) == 1

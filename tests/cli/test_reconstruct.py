@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxpet as jp
+from jaxpet import pipeline
 from jaxpet.cli import terms
 
 SCANNER = jp.Scanner.cylinder(radius_mm=150.0, crystals_per_ring=48, rings=3, ring_spacing_mm=20.0)
@@ -35,6 +37,9 @@ def simulated(tmp_path_factory):
     longer = jp.ImageGrid((9, 17, 15), 10.0)
     jp.io.write_image(folder / "mu.hv", 0.096 * cylinder(longer), longer)
     jp.io.write_image(folder / "mu.nii", 0.0096 * cylinder(longer), longer, position="FFS")
+    # As STIR saves it: z counts from the first plane, and nothing says so.
+    affine = nibabel.affines.from_matvec(np.diag([10, -10, 10]), [-70, 80, 0])
+    nibabel.save(nibabel.Nifti1Image(0.096 * cylinder(longer).T, affine), folder / "stir.nii")
     jp.io.write_image(folder / "truth.hv", activity, GRID)
     return folder
 
@@ -60,14 +65,16 @@ def test_a_phantom_comes_back_with_its_activity_and_in_its_place(jaxpet, scan):
     np.testing.assert_allclose(nibabel.affines.apply_affine(file.affine, hottest), (30, 20, 10), atol=5)
 
 
-def test_the_options_build_the_model_that_the_help_states(jaxpet, scan):
+def test_the_options_build_the_model_that_the_help_states(jaxpet, scan, tmp_path, no_picture):
     options = (
-        "-o out.hv --like truth.hv --attenuation mu.nii --attenuation-unit 1/mm --factors efficiency.hs "
+        "-o out.hv --like truth.hv --attenuation stir.nii --attenuation-unit 1/cm --origin stir "
+        "--calibration 0.5 --duration-s 4 --half-life 100 --delay-s 100 --factors efficiency.hs "
         "--factors 3 --divide-by 6 --additive 7 --background randoms.hs --background 2 "
         "--resolution-mm 0,8,9 --smooth-mm 12 --algorithm mlem --iterations 3"
     )
     jaxpet("reconstruct", "prompts.hs", *options.split())
     counts, factors, randoms = (jp.io.read(f"{name}.hs").values for name in ("prompts", "factors", "randoms"))
+    factors = factors * 0.5 * np.trapezoid(0.5 ** np.linspace(1, 1.04), dx=4 / 49)
     operator = jp.projector(GEOMETRY, GRID) @ jp.GaussianBlur(GRID, (0, 8, 9))
     model = jp.EmissionModel(operator, factors / 2, 7 * factors / 2 + randoms + 2)
     blur = jp.GaussianBlur(GRID, 12)
@@ -75,6 +82,61 @@ def test_the_options_build_the_model_that_the_help_states(jaxpet, scan):
     image = jp.io.read_image("out.hv")
     assert (image.grid, image.position) == (GRID, "FFS")
     np.testing.assert_allclose(image.values, expected, atol=1e-3 * expected.max())
+    record = json.loads((tmp_path / "out.json").read_text())
+    assert (record["options"]["factors"], record["grid"]["shape"]) == (["efficiency.hs", "3"], [5, 19, 19])
+    assert record["steps"]["unit"].startswith("Bq/mL") and record["steps"]["method"] == "EM-ML, 3 iterations"
+
+
+def test_map_is_smoother_than_osem_whatever_the_scale_of_the_factors(jaxpet, scan, no_picture):
+    def middle(options):
+        common = "--overwrite -o a.hv --like truth.hv --factors factors.hs --background randoms.hs"
+        jaxpet("reconstruct", "prompts.hs", *common.split(), *options.split())
+        return jp.io.read_image("a.hv").values[:, 9:13, 5:11]
+
+    osem, smooth = middle(""), middle("--algorithm map --beta 0.02")
+    assert smooth.mean() == pytest.approx(10, rel=0.05) and smooth.std() < osem.std() / 2
+    np.testing.assert_allclose(1024 * middle("--algorithm map --beta 0.02 --factors 1024"), smooth, rtol=1e-2)
+
+
+def test_the_scatter_estimate_joins_the_background(jaxpet, scan, monkeypatch, no_picture):
+    calls = []
+
+    def estimate(prompts, geometry, grid, mu, **terms):
+        calls.append(terms)
+        return pipeline.ScatterEstimate(jp.io.read("randoms.hs").values - 3, np.ones(9), 0.25)
+
+    monkeypatch.setattr(pipeline, "estimate_scatter", estimate)
+    common = ["prompts.hs", "--like", "truth.hv", "--attenuation", "mu.hv", "--factors", "efficiency.hs"]
+    scatter = ["--scatter", "--energy-window-kev", "425,650", "--background", 3]
+    assert "scatter   25.0%" in jaxpet("reconstruct", *common, *scatter, "-o", "a.hv")
+    jaxpet("reconstruct", *common, "--background", "randoms.hs", "-o", "b.hv")
+    np.testing.assert_allclose(jp.io.read("a.hv").values, jp.io.read("b.hv").values, atol=1e-2)
+    np.testing.assert_array_equal(calls[0]["normalisation"], jp.io.read("efficiency.hs").values)
+    assert (calls[0]["randoms"], calls[0]["window"].low_kev) == (3, 425)
+
+
+@pytest.mark.parametrize(
+    ("is_measured", "options", "advice"),
+    [
+        (True, [], None),
+        (False, [], "Give --no-crystal-pairs"),
+        (True, ["--factors", "one.hs"], "Give --crystal-pairs"),
+    ],
+)
+def test_counts_that_contradict_the_default_for_crystal_pairs_are_reported(
+    jaxpet, monkeypatch, is_measured, options, advice
+):
+    def stop(self, model, *_):
+        raise ValueError(f"factors up to {model.factors.max():g}")
+
+    monkeypatch.setattr("jaxpet.cli.methods.Method.solve", stop)
+    geometry = jp.SinogramGeometry(SCANNER, 21, span=3, max_ring_difference=1)
+    pairs = np.broadcast_to(np.reshape([1, 2, 1, 2, 1], (5, 1, 1)), geometry.shape)
+    jp.io.write_sinogram("a.hs", pairs**is_measured, geometry)
+    jp.io.write_sinogram("one.hs", pairs**0, geometry)
+    printed = jaxpet("reconstruct", "a.hs", *options, status=1)
+    assert f"factors up to {1 if options else 2}" in printed
+    assert advice in printed if advice else "Warning" not in printed
 
 
 def test_a_sparse_2d_scan_is_smoothed_in_the_picture_but_not_in_the_file(jaxpet, tmp_path, quick_maxent):
@@ -109,10 +171,24 @@ def test_a_sparse_2d_scan_is_smoothed_in_the_picture_but_not_in_the_file(jaxpet,
         ("--attenuation mu.hv --attenuation-unit 1/mm", "implausible in 1/mm"),
         ("--attenuation truth.hv", "implausible in 1/cm"),
         ("--attenuation-unit 1/cm", "needs a map"),
+        ("--attenuation stir.nii --attenuation-unit 1/cm", "stir if STIR wrote the file"),
+        ("--like stir.nii", "stir if STIR wrote the file"),
+        ("--like stir.nii --origin 0", "--origin is '0'"),
+        ("--attenuation mu.hv --origin 0,0,200", "lies beside the middle"),
+        ("--scatter", "--scatter needs a map"),
+        ("--scatter --attenuation mu.hv", "Give it with --energy-window-kev"),
+        ("--calibration 2", "Give it with --duration-s"),
+        ("--calibration 2 --duration-s 5", "Give it with --half-life"),
+        ("--calibration 2 --duration-s 5 --half-life X-1", "one of C-11"),
+        ("--delay-s 0", "is for --calibration"),
+        ("--frame-s 0,1", "is for list mode"),
+        ("--randoms", "has none"),
+        ("--beta 1", "--beta is for map"),
+        ("--efficiencies mu.hv", "not a whole .npy array"),
     ],
 )
 def test_a_bad_option_stops_the_run_before_it_starts(jaxpet, scan, tmp_path, monkeypatch, options, cause):
-    for solver in ("osem", "mlem", "maxent"):
+    for solver in ("osem", "mlem", "maxent", "map_estimate"):
         monkeypatch.delattr(jp.solvers, solver)
     message = jaxpet("reconstruct", "prompts.hs", *options.split(), status=1)
     assert message.startswith("Error: ") and message.count("\n") == 1 and cause in message
@@ -144,7 +220,7 @@ def test_a_map_that_misses_part_of_the_image_is_refused(jaxpet, scan):
     assert "covers only 50%" in jaxpet("reconstruct", "prompts.hs", "--attenuation", "shifted.hv", status=1)
 
 
-def test_a_failure_at_the_end_leaves_old_output_alone(jaxpet, scan, tmp_path, monkeypatch):
+def test_a_failure_at_the_end_leaves_old_output_alone(jaxpet, scan, tmp_path, monkeypatch, no_picture):
     def full_disk(*_):
         raise OSError("No space left on device")
 
@@ -157,7 +233,7 @@ def test_a_failure_at_the_end_leaves_old_output_alone(jaxpet, scan, tmp_path, mo
     assert (tmp_path / "mu.v").read_bytes() != scan["mu.v"]
 
 
-def test_counts_that_nothing_explains_are_reported(jaxpet, scan):
+def test_counts_that_nothing_explains_are_reported(jaxpet, scan, no_picture):
     alive = np.ones(GEOMETRY.shape, np.float32)
     alive[4, :3, 10] = 0
     jp.io.write_sinogram("alive.hs", alive, GEOMETRY)
@@ -181,7 +257,7 @@ def test_a_divisor_of_zero_is_a_dead_bin(tmp_path):
     np.testing.assert_array_equal(terms.product([], [str(tmp_path / "norm.hs")], geometry), [[0, 0.5, 0.25]])
 
 
-def test_one_command_reconstructs_the_measured_scan_as_stir_does(jaxpet, reference_data):
+def test_one_command_reconstructs_the_measured_scan_as_stir_does(jaxpet, reference_data, no_picture):
     folder = reference_data / "stir/d_mmr_measured"
     model = ["--factors", folder / "crystal_pairs.hs", "--divide-by", 500, "--additive", 0.06231]
     stir = folder / "osem_4subsets_8.hv"

@@ -141,12 +141,21 @@ def test_siemens_segments_start_in_the_middle_and_delayed_events_follow(tmp_path
         "number format:=signed integer\n!number of bytes per pixel:=2\nmatrix axis label [2]:=projection\n"
         "matrix size [1]:=3\nmatrix size [2]:=2\nmatrix size [3]:=190\n%axial compression:=1\n"
         "%maximum ring difference:=1\n%segment table:={64,63,63}\nnumber of scan data types:=2\n"
+        "scan data type description [2]:=randoms\n!image duration (sec):=1140\n"
     )
     differences = np.repeat([0, -1, 1, 9], [64, 63, 63, 190])
     np.repeat(differences, 6).astype("<i2").tofile(tmp_path / "a.s")
     read = jp.io.read_sinogram(tmp_path / "a.s.hdr")
     assert (read.geometry.scanner, read.position) == (jp.scanners.mmr(), "FFS")
     np.testing.assert_array_equal(read.values[:, 1, 2], np.repeat([-1, 0, 1], [63, 64, 63]))
+    np.testing.assert_array_equal(read.delayed, np.full((190, 2, 3), 9))
+    assert read.acquisition == jp.io.Acquisition(duration_s=1140)
+
+
+def test_a_frames_times_and_energies_read_back(tmp_path):
+    acquisition = jp.io.Acquisition(0.125, 0.25, 6586.2, (430, 610), 0.145)
+    jp.io.write_sinogram(tmp_path / "a.hs", ramp(GEOMETRY.shape), GEOMETRY, acquisition=acquisition)
+    assert jp.io.read_sinogram(tmp_path / "a.hs").acquisition == acquisition
 
 
 def test_each_plane_of_an_image_may_have_its_own_scale(image, edit_header):

@@ -19,17 +19,17 @@ def hundredths(low, high):
 
 @given(
     st.lists(st.tuples(st.integers(1, 5), hundredths(1, 9), hundredths(-99, 99)), min_size=2, max_size=3),
-    st.sampled_from([None, "HFS", "HFP", "FFS", "FFP"]),
+    st.sampled_from([None, "HFS", "HFP", "FFS", "FFP", "HFDR", "FFDL"]),
     st.sampled_from(["a.nii", "A.NII.GZ"]),
     st.sampled_from(["u1", "i8", "f4", "f8"]),
-    st.booleans(),
+    st.sampled_from(["scanner", "stir"]),
 )
-def test_any_image_reads_back_in_the_same_place(axes, position, name, dtype, stir_origin):
+def test_any_image_reads_back_in_the_same_place(axes, position, name, dtype, origin):
     grid = jp.ImageGrid(*zip(*axes, strict=True))
     values = np.arange(np.prod(grid.shape), dtype=dtype).reshape(grid.shape)
     with tempfile.TemporaryDirectory() as folder:
-        jp.io.write_image(f"{folder}/{name}", values, grid, position=position, stir_origin=stir_origin)
-        read = jp.io.read_image(f"{folder}/{name}", stir_origin=stir_origin)
+        jp.io.write_image(f"{folder}/{name}", values, grid, position=position, origin=origin)
+        read = jp.io.read_image(f"{folder}/{name}")
     assert (read.grid, read.position, read.values.dtype) == (grid, position, values.dtype)
     np.testing.assert_array_equal(read.values, values)
 
@@ -37,7 +37,14 @@ def test_any_image_reads_back_in_the_same_place(axes, position, name, dtype, sti
 @pytest.mark.parametrize("grid", [GRID, jp.ImageGrid((31, 31, 61), 1.0)])
 @pytest.mark.parametrize(
     ("position", "ras"),
-    [(None, (-23, -2, -7)), ("HFP", (23, 2, -7)), ("FFS", (23, -2, 7)), ("FFP", (-23, 2, 7))],
+    [
+        (None, (-23, -2, -7)),
+        ("HFP", (23, 2, -7)),
+        ("FFS", (23, -2, 7)),
+        ("FFP", (-23, 2, 7)),
+        ("HFDR", (2, -23, -7)),
+        ("FFDL", (-2, -23, 7)),
+    ],
 )
 def test_a_point_has_the_same_patient_coordinates_on_any_grid(tmp_path, grid, position, ras):
     z, y, x = np.ix_(*grid.axes_mm())
@@ -102,6 +109,15 @@ def test_an_absurd_size_is_refused_before_any_allocation(tmp_path):
         jp.io.read_image(tmp_path / "a.nii")
 
 
-def test_a_position_that_nifti_cannot_show_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="decubitus"):
-        jp.io.write_image(tmp_path / "a.nii", VALUES, GRID, position="HFDL")
+def test_the_origin_of_another_programs_file_can_be_given(tmp_path):
+    affine = nibabel.affines.from_matvec(np.diag([-4.0, -3, -2]), [-11, 7, -5])
+    nibabel.save(nibabel.Nifti1Image(VALUES.T, affine), tmp_path / "a.nii")
+    for origin, center in [
+        (None, (7, -2.5, 19)),
+        ("stir", GRID.center_mm),
+        ("middle", (0, 0, 0)),
+        ((7, 0, 9), (0, -2.5, 10)),
+    ]:
+        assert jp.io.read_grid(tmp_path / "a.nii", origin=origin).center_mm == center
+    with pytest.raises(ValueError, match="`origin` is 'center'"):
+        jp.io.read_image(tmp_path / "a.nii", origin="center")

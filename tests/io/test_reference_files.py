@@ -1,5 +1,6 @@
 """Files from STIR and from scanners, against what STIR reads in them."""
 
+import hashlib
 import json
 
 import nibabel
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxpet as jp
+from jaxpet.listmode import bins_of_crystals
 
 
 def expectations(folder):
@@ -82,7 +84,7 @@ def test_real_headers_give_stirs_geometry_or_are_refused_by_name(reference_data)
     ("name", "cause"),
     [
         ("headers/stir_samples_NEMA.s.hdr", "compressed Siemens"),
-        ("e_mmr_listmode/PET_ACQ_small.l.hdr.STIR", "List-mode"),
+        ("e_mmr_listmode/PET_ACQ_small.l.hdr.STIR", "This is list mode"),
     ],
 )
 def test_siemens_values_that_we_cannot_read_are_refused_by_name(reference_data, name, cause):
@@ -102,9 +104,72 @@ def test_nifti_agrees_with_stirs(reference_data, tmp_path, position):
     image = jp.io.read_image(folder / f"grid_{position}.hv")
     assert (image.position or "unknown") == position
 
-    theirs = jp.io.read_image(folder / f"grid_{position}.nii", position=image.position, stir_origin=True)
+    theirs = jp.io.read_image(folder / f"grid_{position}.nii", position=image.position, origin="stir")
     assert theirs.grid == image.grid
     np.testing.assert_array_equal(theirs.values, image.values)
 
-    jp.io.write_image(tmp_path / "a.nii", image.values, image.grid, position=image.position, stir_origin=True)
+    jp.io.write_image(tmp_path / "a.nii", image.values, image.grid, position=image.position, origin="stir")
     np.testing.assert_array_equal(nibabel.load(tmp_path / "a.nii").affine, affine)
+
+
+def test_a_dicom_series_agrees_with_stirs(reference_data):
+    folder = reference_data / "stir/h_nifti_dicom"
+    path = folder / "DRO_1_0/pet_dro_1_0_slice_000.dcm"
+    stir, slices = expectations(folder)[path].values()
+    image = jp.io.read_image(path)
+    assert (image.position, image.unit, list(image.grid.shape)) == ("HFS", "Bq/mL", stir["shape_zyx"])
+    assert list(image.grid.voxel_mm) == stir["voxel_size_zyx_mm"]
+    assert list(image.grid.origin_mm) == stir["first_voxel_zyx_mm"]
+    assert image.values.max() == stir["max"]
+    assert list(np.unravel_index(image.values.argmax(), image.grid.shape)) == stir["argmax_zyx"]
+    assert image.values.sum(axis=(1, 2), dtype=float)[::-1].tolist() == slices["per_slice_sum"]
+
+
+@pytest.fixture(scope="module")
+def mmr(reference_data):
+    folder = reference_data / "stir/e_mmr_listmode"
+    with pytest.warns(UserWarning, match="has 254,816 words, but the header says 331,257,106"):
+        scan = jp.io.read_listmode(folder / "PET_ACQ_small.l.hdr.STIR")
+    return scan, json.loads((folder / "expected.json").read_text())
+
+
+def fingerprint(values):
+    return hashlib.sha256(np.ascontiguousarray(values, "<i2")).hexdigest()
+
+
+def test_the_mmrs_events_are_stirs(mmr):
+    scan, stir = mmr
+    events, geometry = scan.events(), scan.geometry()
+    (ring2, detector2), (ring1, detector1) = (
+        np.divmod(c, 504) for c in (events.start_crystal, events.end_crystal)
+    )
+    _, view, radial = np.unravel_index(
+        bins_of_crystals(geometry, events.start_crystal, events.end_crystal), geometry.shape
+    )
+    bins = [ring2 - ring1, np.minimum(ring1, ring2), view, radial - 172]
+    table = np.transpose([events.is_prompt, detector1, ring1, detector2, ring2, *bins])
+    assert fingerprint(table) == stir["all_events_sha256"]["value"]
+    lines = scan.lines(events[:20])
+    ends = [event["end_points_zyx_mm_unordered"] for event in stir["first_20_events"]]
+    np.testing.assert_allclose(np.stack([lines.start, lines.end], axis=1), ends, atol=2e-3)
+
+
+def test_the_mmrs_histograms_are_stirs(mmr):
+    scan, stir = mmr
+    mashed = scan.geometry(span=11, mash=6)
+    whole = scan.histogram(mashed)
+    ours = {
+        "span11_prompts": scan.histogram(scan.geometry(span=11)).values,
+        "span11_mash6_delayeds": whole.delayed,
+        "span11_mash6_prompts_minus_delayeds": whole.values - whole.delayed,
+        "span11_mash6_prompts_125_to_375ms": scan.histogram(mashed, (0.125, 0.375)).values,
+    }
+    for name, expected in stir["histograms"].items():
+        assert fingerprint(ours[name]) == expected["sha256_int16_le"], name
+
+
+def test_the_mmrs_factors_are_its_crystal_pairs(mmr, reference_data):
+    folder = reference_data / "stir/d_mmr_measured"
+    prompts, pairs = (jp.io.read_sinogram(folder / f"{name}.hs") for name in ("prompts", "crystal_pairs"))
+    np.testing.assert_array_equal(mmr[0].histogram(prompts.geometry).values, prompts.values)
+    np.testing.assert_array_equal(mmr[0].factors(prompts.geometry), pairs.values)

@@ -1,13 +1,14 @@
 """The data file, and the keys that images and sinograms share."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Real
 
-from jaxpet.io.contents import POSITIONS
 from jaxpet.io.interfile.header import Header, Keys, formatted, plain, write_header
+from jaxpet.io.patient import POSITIONS
 
 Values = Real[np.ndarray, "..."]
 
@@ -18,8 +19,22 @@ _ROTATIONS = {"supine": "S", "prone": "P", "right": "DR", "left": "DL", "other":
 _MAPPED_BYTES = 2**26
 
 
+def data_file(header: Header) -> tuple[Path, int]:
+    """The data file, and the bytes to skip in it."""
+    key = header.spelling("data offset in bytes [1]", "data offset in bytes")
+    offset = header.integer(key, "0", 0, 2**62)
+    path = header.path.parent / header.text("name of data file")
+    if not os.path.isfile(path):
+        raise FileNotFoundError(
+            f"{header.path}: its data file {path} is missing. Put it there, or correct `name of data file`."
+        )
+    if path.samefile(header.path):
+        raise ValueError("This header is a template with no data. `read_geometry` reads its geometry.")
+    return path, offset
+
+
 def read_stored(header: Header, shape: tuple[int, ...]) -> Values:
-    """The numbers as they lie in the data file: unscaled, and in its byte order."""
+    """The file's arrays along a first axis, as they lie in it: unscaled, and in its byte order."""
     if plain(header.text("compression", "off")) != "off":
         raise ValueError(
             "The values of compressed Siemens data are not supported, only their geometry. "
@@ -28,16 +43,7 @@ def read_stored(header: Header, shape: tuple[int, ...]) -> Values:
     if header.integer("number of time frames", "1", low=0) > 1:
         raise ValueError("Several time frames in one file are not supported. Save each frame on its own.")
     dtype = _dtype(header)
-    offset = header.integer(
-        header.spelling("data offset in bytes [1]", "data offset in bytes"), "0", 0, 2**62
-    )
-    path = header.path.parent / header.text("name of data file")
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"{header.path}: its data file {path} is missing. Put it there, or correct `name of data file`."
-        )
-    if path.samefile(header.path):
-        raise ValueError("This header is a template with no data. `read_geometry` reads its geometry.")
+    path, offset = data_file(header)
     # Siemens stores the delayed events after the prompts.
     arrays = header.integer("number of scan data types", "1")
     size, needed = path.stat().st_size, offset + arrays * math.prod(shape) * dtype.itemsize
@@ -48,7 +54,7 @@ def read_stored(header: Header, shape: tuple[int, ...]) -> Values:
             "check the copy, `matrix size` and `number of bytes per pixel`."
         )
     # Copy-on-write lets a caller change the array without touching the file.
-    stored = np.memmap(path, dtype, "c", offset, shape)
+    stored = np.memmap(path, dtype, "c", offset, (arrays, *shape))
     return stored if size > _MAPPED_BYTES else np.array(stored)
 
 

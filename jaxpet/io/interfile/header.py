@@ -36,8 +36,8 @@ class Header:
         self._entries, strays = _parse(text)
         if plain("interfile") not in self._entries:
             raise ValueError(
-                "This is not an Interfile header: it has no `!INTERFILE :=` line. Give the header (.hs, .hv) "
-                "and not its data file, saved as ASCII or UTF-8 text."
+                "This is not an Interfile header: it has no `!INTERFILE :=` line. Give the header (.hs, .hv, "
+                ".hdr) and not its data file, saved as ASCII or UTF-8 text."
             )
         if len(text) > _MOST_CHARACTERS:
             raise ValueError("The header is over 1 MiB long. Keep the data in a file of their own.")
@@ -46,9 +46,11 @@ class Header:
         self.is_siemens = "SMS-MI version number" in self
         if not self.is_siemens and plain("end of interfile") not in self._entries:
             raise ValueError("The header is truncated: its last line should be `!END OF INTERFILE :=`.")
-        if "total listmode word counts" in self:
-            raise ValueError("List-mode data are not supported. Histogram the events into a sinogram.")
-        if plain(self.text("imaging modality", "")) in ("nucmed", "nm") or "number of projections" in self:
+        self.is_listmode = plain(self.text("data format", "")) == "coincidencelist" or (
+            "total listmode word counts" in self
+        )
+        has_projections = "number of projections" in self and not self.is_listmode
+        if plain(self.text("imaging modality", "")) in ("nucmed", "nm") or has_projections:
             raise ValueError("SPECT data are not supported, only PET.")
 
     def __contains__(self, key: str) -> bool:

@@ -18,8 +18,10 @@ _AXES = "jaxpet image dimensions"
 
 
 def read_grid(header: Header) -> ImageGrid:
-    if header.is_sinogram:
-        raise ValueError("This is a sinogram, but an image is needed here.")
+    if header.is_sinogram or header.is_listmode:
+        raise ValueError(
+            f"This is {'list mode' if header.is_listmode else 'a sinogram'}, but an image is needed here."
+        )
     if header.is_siemens:
         raise ValueError("Siemens's Interfile images are not supported. Convert the image to NIfTI.")
     ndim = header.integer("number of dimensions", low=2, high=3)
@@ -39,7 +41,7 @@ def read_grid(header: Header) -> ImageGrid:
 
 def read_image(header: Header) -> Image:
     grid = read_grid(header)
-    stored = binary.read_stored(header, grid.shape)
+    stored = binary.read_stored(header, grid.shape)[0]
     factors = binary.scales(header, grid.shape[0] if grid.ndim == 3 else 1)
     values = stored.astype(binary.decoded_type(stored, factors), copy=False)
     if factors != [1]:

@@ -72,6 +72,10 @@ def read_scanner(header: Header) -> Scanner:
     )
 
 
+def scanner_name(header: Header) -> str:
+    return _model(header).name
+
+
 def read_arc_bin_mm(header: Header) -> float:
     key = header.spelling("effective central bin size (cm)", _BIN)
     return float(header.positive(key, _model(header).bin_cm) * CM)

@@ -1,5 +1,6 @@
 """Interfile sinograms: their geometry, and the order in which a file holds its bins."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpet.geometry import ParallelBeam, Segment, SinogramGeometry
-from jaxpet.io.contents import Geometry, Sinogram
+from jaxpet.io.contents import Acquisition, Geometry, Sinogram
 from jaxpet.io.interfile import binary
 from jaxpet.io.interfile.header import CM, MOST_ENTRIES, Header, Keys, in_units, plain
 from jaxpet.io.interfile.scanner import read_arc_bin_mm, read_scanner, read_tof, scanner_keys, tof_keys
@@ -16,6 +17,15 @@ from jaxpet.io.interfile.scanner import read_arc_bin_mm, read_scanner, read_tof,
 _LOWEST, _HIGHEST = "minimum ring difference per segment", "maximum ring difference per segment"
 _PARALLEL_BIN, _PARALLEL_OFFSET = "jaxpet parallel beam bin size (mm)", "View offset (degrees)"
 _RADIAL, _VIEW, _AXIAL, _TOF = "tangential coordinate", "view", "axial coordinate", "timing positions"
+# In the order of `Acquisition`, each as STIR spells it and then as Siemens does.
+_ACQUISITION = (
+    ("image relative start time (sec) [1]", "image relative start time (sec)"),
+    ("image duration (sec) [1]", "image duration (sec)"),
+    ("radionuclide halflife (sec) [1]", "isotope gamma halflife (sec)"),
+    ("energy window lower level [1]", "energy window lower level (keV) [1]"),
+    ("energy window upper level [1]", "energy window upper level (keV) [1]"),
+    ("Energy resolution",),
+)
 
 
 class _Storage(NamedTuple):
@@ -32,10 +42,33 @@ def read_geometry(header: Header) -> Geometry:
 
 
 def read_sinogram(header: Header) -> Sinogram:
-    geometry, segments, tof_bins, views_first = _storage(header)
-    views, radial = geometry.shape[-2:]
-    stored = binary.read_stored(header, (len(tof_bins), math.prod(geometry.shape) // len(tof_bins)))
+    storage = _storage(header)
+    geometry, tof_bins = storage.geometry, len(storage.tof_bins)
+    stored = binary.read_stored(header, (tof_bins, math.prod(geometry.shape) // tof_bins))
     (factor,) = binary.scales(header)
+    has_delayed = len(stored) > 1 and plain(header.text("scan data type description [2]", "")) == "randoms"
+    values, *delayed = (_decoded(array, storage, factor) for array in stored[: 1 + has_delayed])
+    return Sinogram(values, geometry, binary.read_position(header), read_acquisition(header), *delayed)
+
+
+def read_acquisition(header: Header) -> Acquisition:
+    def stated(keys: Sequence[str]) -> float | None:
+        # STIR writes -1 for what it does not know.
+        number = float(header.number(header.spelling(*keys), "-1"))
+        return number if number > 0 else None
+
+    start, duration, half_life, low, high, resolution = map(stated, _ACQUISITION)
+    return Acquisition(start, duration, half_life, (low, high) if low and high else None, resolution)
+
+
+def siemens_order(segments: Sequence[Segment]) -> list[Segment]:
+    """The segments in the order 0, -1, +1, -2, +2, ..."""
+    return sorted(segments, key=lambda s: (abs(s.min_difference + s.max_difference), s))
+
+
+def _decoded(stored: binary.Values, storage: _Storage, factor: float) -> binary.Values:
+    geometry, segments, tof_bins, views_first = storage
+    views, radial = geometry.shape[-2:]
     dtype = binary.decoded_type(stored, [factor])
     in_order = all(list(order) == sorted(order) for order in (segments, tof_bins)) and not views_first
     values = stored.astype(dtype, copy=False) if in_order else np.empty(stored.shape, dtype)
@@ -49,7 +82,7 @@ def read_sinogram(header: Header) -> Sinogram:
                 values[tof_bin, targets[segment]] = block.ravel()
     if factor != 1:
         values *= factor
-    return Sinogram(values.reshape(geometry.shape), geometry, binary.read_position(header))
+    return values.reshape(geometry.shape)
 
 
 def write_sinogram(path: Path, sinogram: Sinogram) -> None:
@@ -72,8 +105,18 @@ def write_sinogram(path: Path, sinogram: Sinogram) -> None:
     matrix: Keys = {"number of dimensions": len(axes)}
     for axis, (label, size) in reversed(list(enumerate(axes, 1))):
         matrix |= {f"matrix axis label [{axis}]": label, f"!matrix size [{axis}]": size}
-    keys = matrix | keys | tof_keys(geometry.tof)
+    keys = matrix | keys | tof_keys(geometry.tof) | _acquisition_keys(sinogram.acquisition)
     binary.write_pair(path, sinogram.values, sinogram.position, "Emission", keys)
+
+
+def _acquisition_keys(acquisition: Acquisition) -> Keys:
+    start, duration, half_life, window, resolution = dataclasses.astuple(acquisition)
+    values = (start, duration, half_life, *(window or (None, None)), resolution)
+    # STIR needs each count before the keys that it counts.
+    counts = {"number of time frames": 1} | ({"number of energy windows": 1} if window else {})
+    return counts | {
+        keys[0]: value for keys, value in zip(_ACQUISITION, values, strict=True) if value is not None
+    }
 
 
 def _spans(segments: Sequence[Segment], plane_size: int) -> dict[Segment, slice]:
@@ -83,6 +126,10 @@ def _spans(segments: Sequence[Segment], plane_size: int) -> dict[Segment, slice]
 
 
 def _storage(header: Header) -> _Storage:
+    if header.is_listmode:
+        raise ValueError(
+            "This is list mode, but a sinogram is needed here. Histogram it with `read_listmode`."
+        )
     if not header.is_sinogram:
         raise ValueError("This is an image, but a sinogram is needed here.")
     if header.is_siemens:
@@ -136,8 +183,7 @@ def _siemens_storage(header: Header) -> _Storage:
         arc_bin_mm=_arc_bin_mm(header, header.text("applied corrections", "")),
         views=header.integer(size["projection"]),
     )
-    # The order is 0, -1, +1, -2, +2, ...
-    segments = sorted(geometry.segments, key=lambda s: (abs(s.min_difference + s.max_difference), s))
+    segments = siemens_order(geometry.segments)
     if header.integers("segment table") != [segment.planes for segment in segments]:
         raise header.fault("segment table", "what `axial compression` and `maximum ring difference` give")
     if header.integer(size["plane"]) != geometry.planes:

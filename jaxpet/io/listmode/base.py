@@ -1,0 +1,295 @@
+"""What list-mode files share: time frames, events and histograms."""
+
+import abc
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from tqdm import tqdm
+
+from jaxpet.geometry import TOF, ImageGrid, Lines, Scanner, SinogramGeometry
+from jaxpet.io.contents import Acquisition, Sinogram
+from jaxpet.listmode import Scan, bins_of_crystals
+from jaxpet.listmode.parts import Pairs, parts
+from jaxpet.physics import attenuation_factors
+
+Frame = tuple[float, float]
+Integers = Int[np.ndarray, " event"]
+# From records to flat indices into `(2, *geometry.shape)`, delayed events first. -1 stands for no bin.
+Binner = Callable[[np.ndarray], Integers]
+
+# A template may put the same crystals at another depth of interaction.
+_SAME_CRYSTAL = 0.05
+_WHOLE = (0.0, math.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Events:
+    """Coincidences in the file's order. Crystals are numbered `ring * crystals_per_ring + crystal`."""
+
+    start_crystal: Integers
+    end_crystal: Integers
+    is_prompt: Bool[np.ndarray, " event"]
+    tof_bin: Integers | None = None
+
+    def __len__(self) -> int:
+        return len(self.is_prompt)
+
+    def __getitem__(self, selection: slice | np.ndarray) -> "Events":
+        return Events(*(None if part is None else part[selection] for part in vars(self).values()))  # pyright: ignore
+
+
+class Totals(NamedTuple):
+    prompts: int
+    delayed: int
+    acquisition: Acquisition
+
+
+class Chunk(NamedTuple):
+    """Consecutive records. Those from `first_record[i]` on have the time `times_ms[i]`, which never falls."""
+
+    records: np.ndarray
+    times_ms: Int[np.ndarray, " tick"]
+    first_record: Int[np.ndarray, " tick"]
+    covered_ms: tuple[float, float]
+    size_bytes: int
+
+    def between(self, start_ms: float, end_ms: float) -> np.ndarray:
+        edges = np.append(self.first_record, len(self.records))
+        first, last = edges[np.searchsorted(self.times_ms, [start_ms, end_ms])]
+        return self.records[first:last]
+
+
+class ListMode(abc.ABC):
+    """A list-mode file. It holds no events: each method goes through the file once.
+
+    A frame is `(start, end)` in seconds from the start of the scan. It includes its start, but not its end.
+
+    Attributes:
+        scanner: Where the crystals are.
+        tof: The events' time-of-flight bins, if they all share one even set.
+        position: How the patient lay, such as "HFS", if the file says.
+        acquisition: The nuclide's half-life and the energy window, if the file says.
+        has_rings: Whether the crystals form identical rings, as a sinogram needs.
+        has_delayed: Whether delayed coincidences were recorded.
+        size_bytes: The size of the events' file.
+    """
+
+    path: Path
+    scanner: Scanner
+    tof: TOF | None = None
+    position: str | None
+    acquisition: Acquisition
+    has_rings: bool = True
+    has_delayed: bool = True
+    size_bytes: int
+    _layout: dict[str, Any]
+
+    def geometry(self, **layout: Any) -> SinogramGeometry:
+        """A sinogram for these events. Keywords such as `span` and `mash` are those of `SinogramGeometry`."""
+        self._check_rings()
+        own = self._layout | ({"max_ring_difference": None} if "segments" in layout else {})
+        return SinogramGeometry(self.scanner, **(own | {"tof": self.tof} | layout))
+
+    def chunks(self, frame_s: Frame | None = None) -> Iterator[Events]:
+        """The events of a frame, a part at a time."""
+        return (self._decode(records) for records, _ in self._in_frames(_frames_ms([frame_s]), False))
+
+    def events(self, frame_s: Frame | None = None) -> Events:
+        """All events of a frame, in memory."""
+        columns = zip(*(vars(part).values() for part in self.chunks(frame_s)), strict=True)
+        return Events(*(None if parts[0] is None else np.concatenate(parts) for parts in columns))  # pyright: ignore
+
+    def lines(self, events: Events | None = None) -> Lines:
+        """The lines of `events`, with their time of flight. By default those of all prompts in the file."""
+        if events is None:
+            events = self.events()
+            events = events[events.is_prompt]
+        return self._lines(events)
+
+    def totals(self, frame_s: Frame | None = None, *, progress: bool = False) -> Totals:
+        """How many events a frame has, and the part of it that the file covers."""
+        prompts, events, acquisition = 0, 0, self.acquisition
+        for records, times in self._in_frames(_frames_ms([frame_s]), progress):
+            prompts, events = prompts + int(self._decode(records).is_prompt.sum()), events + len(records)
+            acquisition = times or acquisition
+        return Totals(prompts, events - prompts, acquisition)
+
+    def histogram(
+        self, geometry: SinogramGeometry, frame_s: Frame | None = None, *, progress: bool = False
+    ) -> Sinogram:
+        """Count a frame's events in each bin: prompts in `.values`, and delayed ones in `.delayed`.
+
+        Events that `geometry` has no bin for are left out. `.acquisition` gives the part of the frame that
+        the file covers. A model of the result needs `factors(geometry)`.
+        """
+        return next(self.histograms(geometry, [frame_s], progress=progress))
+
+    def histograms(
+        self, geometry: SinogramGeometry, frames_s: Sequence[Frame | None], *, progress: bool = False
+    ) -> Iterator[Sinogram]:
+        """The `histogram` of each of several frames in turn, from one pass. They must be in order."""
+        self._check_geometry(geometry)
+        return self._histograms(geometry, _frames_ms(frames_s), progress)
+
+    def factors(self, geometry: SinogramGeometry) -> Float[ArrayLike, "plane view radial"]:
+        """Each bin's crystal pairs, without gaps, weighted by any efficiencies that the file holds."""
+        self._check_geometry(geometry)
+        return self._factors(geometry)
+
+    def sensitivity(
+        self, grid: ImageGrid, mu: ArrayLike | None = None, mu_grid: ImageGrid | None = None
+    ) -> Float[Array, "..."]:
+        """What a `ListModeModel` of them needs: all pairs' efficiencies, attenuated and back projected.
+
+        `mu` is in 1/mm, on `mu_grid` or else on `grid`. Time-of-flight bins are taken to cover the image.
+        """
+        if self.has_rings:
+            geometry = self.geometry(tof=None)
+            return Scan(geometry, grid, factors=self.factors(geometry), mu=mu, mu_grid=mu_grid).sensitivity
+        total = jnp.zeros(grid.shape)
+        for part in tqdm(parts(self.scanner, 1), "Sensitivity", delay=2, leave=False):
+            assert isinstance(part, Pairs)
+            factors = self.efficiency(part.start, part.end)
+            if mu is not None:
+                factors = factors * attenuation_factors(part.projector(mu_grid or grid, None), mu)
+            total = (total + part.projector(grid, None).T(factors)).block_until_ready()
+        return total
+
+    @abc.abstractmethod
+    def efficiency(self, start_crystal: Integers, end_crystal: Integers) -> Float[np.ndarray, " event"]:
+        """The efficiency of pairs of crystals, which is 0 if they cannot record a coincidence."""
+
+    @abc.abstractmethod
+    def _factors(self, geometry: SinogramGeometry) -> Float[ArrayLike, "plane view radial"]: ...
+
+    @abc.abstractmethod
+    def _chunks(self) -> Generator[Chunk]: ...
+
+    @abc.abstractmethod
+    def _decode(self, records: np.ndarray) -> Events: ...
+
+    def _lines(self, events: Events) -> Lines:
+        tof_bin = None if self.tof is None else events.tof_bin
+        return self.scanner.lines(events.start_crystal, events.end_crystal, self.tof, tof_bin)
+
+    def _binner(self, geometry: SinogramGeometry) -> Binner:
+        size, merged = math.prod(geometry.shape), self._merged_tof_bins(geometry.tof)
+
+        def bins(records: np.ndarray) -> Integers:
+            events = self._decode(records)
+            tof_bin = None if merged is None else merged[events.tof_bin]
+            flat = bins_of_crystals(geometry, events.start_crystal, events.end_crystal, tof_bin)
+            return np.where(flat < 0, -1, flat + size * events.is_prompt)
+
+        return bins
+
+    def _histograms(
+        self, geometry: SinogramGeometry, frames: list[Frame], progress: bool
+    ) -> Iterator[Sinogram]:
+        bins, counts = self._binner(geometry), None
+        for records, acquisition in self._in_frames(frames, progress):
+            if counts is None:
+                # The last entry takes the events that have no bin.
+                counts = np.zeros(2 * math.prod(geometry.shape) + 1, np.int32)
+            np.add.at(counts, bins(records), np.int32(1))
+            if acquisition is not None:
+                (delayed, prompts), counts = counts[:-1].reshape(2, *geometry.shape), None
+                yield Sinogram(
+                    prompts, geometry, self.position, acquisition, delayed if self.has_delayed else None
+                )
+
+    def _in_frames(
+        self, frames: list[Frame], progress: bool
+    ) -> Iterator[tuple[np.ndarray, Acquisition | None]]:
+        """The records of each frame in parts. A frame's last part comes with its times."""
+        waiting, began, ended, nothing = deque(frames), math.inf, -math.inf, None
+        bar = tqdm(
+            None, "Events", self.size_bytes, False, unit="B", unit_scale=True, delay=2, disable=not progress
+        )
+        with bar, contextlib.closing(self._chunks()) as chunks:
+            for chunk in chunks:
+                began, ended = min(began, chunk.covered_ms[0]), max(ended, chunk.covered_ms[1])
+                nothing = chunk.records[:0]
+                while waiting[0][1] <= chunk.times_ms[-1]:
+                    yield chunk.between(*waiting[0]), self._timed(waiting.popleft(), began, ended)
+                    if not waiting:
+                        return
+                if len(records := chunk.between(*waiting[0])):
+                    yield records, None
+                bar.update(chunk.size_bytes)
+        if nothing is None:
+            raise ValueError(f"{self.path} holds no events.")
+        yield from ((nothing, self._timed(frame, began, ended)) for frame in waiting)
+
+    def _timed(self, frame: Frame, began_ms: float, ended_ms: float) -> Acquisition:
+        """The times of the part of a frame that the file covers."""
+        start, end = max(frame[0], began_ms), min(frame[1], ended_ms)
+        if start < end:
+            return replace(self.acquisition, start_s=start / 1000, duration_s=(end - start) / 1000)
+        if frame == _WHOLE:
+            return replace(self.acquisition, start_s=None, duration_s=None)
+        limit = (
+            f"events start at {began_ms / 1000:g} s"
+            if frame[1] <= began_ms
+            else f"events end at {ended_ms / 1000:g} s"
+        )
+        raise ValueError(
+            f"{self.path}: the frame from {frame[0] / 1000:g} to {frame[1] / 1000:g} s is empty, for the "
+            f"{limit if began_ms < math.inf else 'file has no time tags'}. Give seconds into the scan."
+        )
+
+    def _check_rings(self) -> None:
+        if not self.has_rings:
+            raise ValueError(
+                f"{self.path}: the crystals do not form identical rings of an even number, so the events "
+                "have no sinogram. Reconstruct them in list mode."
+            )
+
+    def _check_geometry(self, geometry: SinogramGeometry) -> None:
+        self._check_rings()
+        if not isinstance(geometry, SinogramGeometry):
+            raise TypeError(f"`geometry` is a {type(geometry).__name__}. Use this file's `geometry(...)`.")
+        ours, theirs = self.scanner.crystals_mm(), geometry.scanner.crystals_mm()
+        if ours.shape != theirs.shape or np.abs(ours - theirs).max() > _SAME_CRYSTAL * self.scanner.radius_mm:
+            raise ValueError(
+                f"{self.path}: the sinogram is not of this scanner, which has {self.scanner.rings} x "
+                f"{self.scanner.crystals_per_ring} crystals at a radius of {self.scanner.radius_mm:g} mm."
+            )
+        # Raises for bins that were arc-corrected or resampled.
+        geometry.crystal_pairs()
+        self._merged_tof_bins(geometry.tof)
+
+    def _merged_tof_bins(self, tof: TOF | None) -> Int[np.ndarray, " tof"] | None:
+        """The bin of `tof` that holds each of ours. It may lie outside them."""
+        if tof is None:
+            return None
+        if self.tof is not None:
+            merged = round(tof.bin_mm / self.tof.bin_mm)
+            beyond, rest = divmod(self.tof.bins - merged * tof.bins, 2)
+            if rest == 0 and beyond >= 0 and math.isclose(merged * self.tof.bin_mm, tof.bin_mm, rel_tol=1e-3):
+                return (np.arange(self.tof.bins) - beyond) // merged
+        raise ValueError(
+            f"{self.path}: the sinogram's time-of-flight bins are not sums of whole bins of the events, "
+            f"which have {self.tof or 'none in common'}. Use those, or `geometry.with_tof(None)`."
+        )
+
+
+def _frames_ms(frames_s: Sequence[Frame | None]) -> list[Frame]:
+    frames = [_WHOLE if frame is None else frame for frame in frames_s]
+    is_paired = len(frames) > 0 and all(np.shape(frame) == (2,) for frame in frames)
+    # Rounding keeps 1.001 s from falling just short of the tag at 1001 ms.
+    edges = (1000 * np.array(frames if is_paired else [(0, 0)], float)).round(6)
+    if not (edges[0, 0] >= 0 and (edges[:, 0] < edges[:, 1]).all() and (edges[:-1, 1] <= edges[1:, 0]).all()):
+        raise ValueError(
+            f"The frames are {list(frames_s)}. Give each as (start, end) in seconds, from 0 up, with the "
+            "start first and no overlap."
+        )
+    return [(start, end) for start, end in edges.tolist()]
