@@ -36,6 +36,16 @@ def clamp(value: Float[Array, "..."], low: ArrayLike, high: ArrayLike) -> Float[
     return jnp.where(value < high, value, high)
 
 
+def rounded(product: Float[Array, "..."]) -> Float[Array, "..."]:
+    """A product that the compiler may not fuse into a multiply-add.
+
+    An index and its weight are made in separate loops. If only one of them fused, they could round a position
+    to different sides of a whole number.
+    """
+    largest = jnp.finfo(product.dtype).max
+    return jnp.where(product < largest, product, largest)
+
+
 def as_index(whole: Float[Array, "..."]) -> Integer[Array, "..."]:
     """Whole numbers from 0 to 2^23 as indices, without the range checks of a conversion."""
     if whole.dtype != jnp.float32:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpet.geometry import TOF, ImageGrid
@@ -94,64 +95,69 @@ class LineKernels:
         batch, ndim, shape = values.shape[-1], self.grid.ndim, bordered_shape(self.grid)
         window = jax.lax.ScatterDimensionNumbers((1,), (), (0,))
 
+        # A scatter pays for each index, so all of a step's voxels go in as one row. In 3D each voxel has a
+        # second sum for that, which belongs to its neighbour on the layout's middle axis.
+        sums = (ndim - 1) * batch
+        if (size := ndim * math.prod(shape) * sums) >= 2**32:
+            raise ValueError(
+                f"{batch} images of shape {self.grid.shape} are too many to back project at once. "
+                "Use `jax.lax.map` with a smaller `batch_size` in place of `jax.vmap`."
+            )
+
         def backproject(job: _Job, voxels: Array) -> Array:
             part = jax.lax.dynamic_slice(
                 values, (job.tof_bin, job.first, jnp.int32(0)), (1, len(job.is_new), batch)
             )
             part = stored(lambda: jnp.where(job.is_new[:, None], part[0] * job.rays.step_mm[:, None], 0))
 
-            def rows_of_two(steps: Array) -> tuple[list[tuple[Array, Array]], Array]:
-                voxel, (*outer, inner), weight = sample(job.rays, steps, self.bin_mm)
-                rows = [(voxel, weight)]
-                if outer:
-                    rows = [
-                        (voxel, weight * (1 - outer[0])),
-                        (voxel + job.rays.stride[0][None], weight * outer[0]),
-                    ]
-                return [
-                    (at * batch, share[..., None] * part[None] if batch == 1 else share[..., None])
-                    for at, share in rows
-                ], inner
+            def scaled(steps: Array) -> tuple[Array, list[Array], Array]:
+                voxel, fractions, weight = sample(job.rays, steps, self.bin_mm)
+                return voxel * sums, fractions, weight[..., None] * part[None]
 
             def add_steps(steps: Array, voxels: Array) -> Array:
-                # A scatter pays for each index, so the two neighbours in memory go in as one row.
-                rows, inner = stored(lambda: rows_of_two(steps))
-                sides = jnp.abs(jnp.array([1, 0], inner.dtype)[None, None, :, None] - inner[..., None, None])
-                for at, share in rows:
-                    update = sides * (share if batch == 1 else share * part[None])[:, :, None]
-                    voxels = jax.lax.scatter_add(
-                        voxels,
-                        at.reshape(-1, 1),
-                        update.reshape(-1, 2 * batch),
-                        window,
-                        mode="promise_in_bounds",
+                first, fractions, update = stored(lambda: scaled(steps))
+                corner = np.arange(2 * (ndim - 1))[None, :, None]
+                update = update.reshape(-1, 1, batch)
+                for bit, fraction in enumerate(fractions):
+                    update *= jnp.abs(
+                        (1 - (corner >> bit) % 2).astype(update.dtype) - fraction.reshape(-1, 1, 1)
                     )
-                return voxels
+                return jax.lax.scatter_add(
+                    voxels,
+                    first.reshape(-1, 1),
+                    update.reshape(-1, 2 * sums),
+                    window,
+                    mode="promise_in_bounds",
+                )
 
             return self._over_steps(job.rays, add_steps, voxels)
 
-        voxels = self._over_jobs(
-            lines, batch, backproject, jnp.zeros_like(values, shape=(2 * math.prod(shape) * batch,))
-        )
-        copies = (
-            copy.reshape(*(shape[axis] for axis in order), batch).transpose(
-                *map(order.index, range(ndim)), ndim
+        def folded(copy: Array, order: tuple[int, ...]) -> Array:
+            copy, inside = (
+                copy.reshape(*(shape[axis] for axis in order), -1, batch),
+                slice(BORDER[0], -BORDER[1]),
             )
-            for copy, order in zip(voxels.reshape(2, -1), layouts(ndim), strict=True)
+            image = copy[(inside,) * ndim][..., 0, :]
+            if ndim == 3:
+                image += copy[inside, BORDER[0] - 1 : -BORDER[1] - 1, inside, 1]
+            return image.transpose(*map(order.index, range(ndim)), ndim)
+
+        blank = jnp.zeros_like(values, shape=(size,))
+        return total(
+            map(folded, self._over_jobs(lines, batch, backproject, blank).reshape(ndim, -1), layouts(ndim))
         )
-        return total(copies)[(slice(BORDER[0], -BORDER[1]),) * ndim]
 
     def _over_jobs(
         self, lines: LineSource, batch: int, work: Callable[[_Job, Array], Array], state: Array
     ) -> Array:
-        chunks, size = even_parts(lines.size, block_elements() // (2 * _STEPS * batch), VECTOR)
+        chunks, size = even_parts(lines.size, 2 * block_elements() // (_STEPS * batch), VECTOR)
 
         def run(index: Array, state: Array) -> Array:
             tof_bin, chunk = jnp.divmod(index.astype(jnp.int32), chunks)
             first = jnp.minimum(chunk * size, lines.size - size)
             segments = stored(lambda: lines.chunk(first, size))
             if (tof := self.all_bins) is not None:
-                centre = (tof_bin.astype(state.dtype) - (tof.bins - 1) / 2) * tof.bin_mm
+                centre = (tof_bin.astype(segments.start.dtype) - (tof.bins - 1) / 2) * tof.bin_mm
                 segments = segments._replace(tof_mm=jnp.full(size, centre))
             rays = stored(lambda: trace(segments, self.grid, self.bin_mm))
             return work(_Job(tof_bin, first, first + jnp.arange(size) >= chunk * size, rays), state)
@@ -164,6 +170,6 @@ class LineKernels:
         most = rays.count.max().astype(jnp.int32) if self.stops_early else max(self.grid.shape)
 
         def run(group: Array, state: Array) -> Array:
-            return work((group * _STEPS + jnp.arange(_STEPS)).astype(state.dtype)[:, None], state)
+            return work((group * _STEPS + jnp.arange(_STEPS)).astype(rays.count.dtype)[:, None], state)
 
         return jax.lax.fori_loop(0, (most + _STEPS - 1) // _STEPS, run, state)

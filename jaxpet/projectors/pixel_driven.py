@@ -19,6 +19,7 @@ from jaxpet.operators.rows import (
     block_elements,
     clamp,
     even_parts,
+    rounded,
     stored,
     weighted_rows,
 )
@@ -37,13 +38,13 @@ def backproject_parallel(
 ) -> Float[Array, "y x batch"]:
     views, radial, batch = sinogram.shape
     groups, group = even_parts(views, (TAPS if batch >= VECTOR else 2 * TAPS) // taps)
-    bands, band = even_parts(shape[0], block_elements() // (shape[1] * batch))
+    bands, band = even_parts(shape[0], 16 * block_elements() // (shape[1] * batch))
 
     def by_group(values: Array, mode: str) -> Array:
         padded = jnp.pad(values, [(0, groups * group - views)] + [(0, 0)] * (values.ndim - 1), mode)
         return padded.reshape(groups, group, *values.shape[1:])
 
-    # A pixel lies at radial position `origin + per_y * y + per_x * x`, and reaches `1 / sharpness` either side.
+    # A pixel lies at radial bin `origin + per_y * y + per_x * x`, and reaches `1 / sharpness` either side.
     spacing = (lines.across[:, -1] - lines.across[:, 0]) / (radial - 1)
     along_x, slope = lines.along_x[:, 0] > 0, lines.across_slope[:, 0]
     per_y, per_x = jnp.where(along_x, 1, -slope) / spacing, jnp.where(along_x, -slope, 1) / spacing
@@ -55,7 +56,7 @@ def backproject_parallel(
 
     def taps_of(view: Array, layout: Array, first_y: Array) -> list[Tap]:
         origin, per_y, per_x, sharpness, reach = layout
-        position = (origin + per_y * (first_y + y)) + per_x * x
+        position = (origin + rounded(per_y * (first_y + y))) + rounded(per_x * x)
         first = clamp(jnp.floor(position - reach) + 1, -1 if taps > radial else -taps, radial)
         row = as_index(first + taps) + (view * (radial + 2 * taps)).astype(jnp.uint32)
         return [(row + i, clamp(1 - jnp.abs(first + i - position) * sharpness, 0, 1)) for i in range(taps)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from jaxpet.geometry import ImageGrid
-from jaxpet.operators.rows import as_index, clamp
+from jaxpet.operators.rows import as_index, clamp, rounded
 from jaxpet.projectors.steps import BORDER
 
 PerLine = Float[Array, " line"]
@@ -42,16 +42,13 @@ class Rays(NamedTuple):
     low: PerLine  # the line's ends, in steps
     high: PerLine
     step_mm: PerLine
-    # The distance from the kernel's centre at step 0, its change per step, and 1 mm, in units of sqrt(2) sigma:
+    # The distance from the kernel's centre at step 0, its change per step, and 1 mm, over sqrt(2) sigma:
     tof: tuple[PerLine, PerLine, PerLine] | None
 
 
-def layouts(ndim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The two axis orders in which the image is stored, so that every step has neighbours in memory.
-
-    Lines that follow the first order's last axis use the second order.
-    """
-    return ((1, 2, 0), (0, 1, 2)) if ndim == 3 else ((0, 1), (1, 0))
+def layouts(ndim: int) -> list[tuple[int, ...]]:
+    """The image is stored once for each main axis, which comes first so that a step's voxels lie together."""
+    return [(1, 2, 0), (2, 1, 0), (0, 1, 2)] if ndim == 3 else [(0, 1), (1, 0)]
 
 
 def bordered_shape(grid: ImageGrid) -> tuple[int, ...]:
@@ -59,11 +56,11 @@ def bordered_shape(grid: ImageGrid) -> tuple[int, ...]:
 
 
 def trace(segments: Segments, grid: ImageGrid, bin_mm: float | None) -> Rays:
-    """Clip lines to their ends, the image and their time-of-flight kernel. A `bin_mm` of None means a density."""
-    (order, second_order), shape = layouts(grid.ndim), bordered_shape(grid)
+    """Clip lines to their ends, the image and their TOF kernel. A `bin_mm` of None means a density."""
+    orders, shape = layouts(grid.ndim), bordered_shape(grid)
     dtype = segments.start.dtype
-    travel_mm = [segments.end[axis] - segments.start[axis] for axis in order]
-    sizes = jnp.abs(jnp.stack(travel_mm))
+    travel_mm = [segments.end[axis] - segments.start[axis] for axis in range(grid.ndim)]
+    sizes = jnp.abs(jnp.stack([travel_mm[order[0]] for order in orders]))
     axis = sum(
         (sizes[: i + 1].max(axis=0) < sizes[i + 1 :].max(axis=0)).astype(jnp.int32)
         for i in range(grid.ndim - 1)
@@ -73,23 +70,25 @@ def trace(segments: Segments, grid: ImageGrid, bin_mm: float | None) -> Rays:
     def by_role(values: list, dtype: jnp.dtype = dtype) -> list[Array]:
         """The main axis's value first, then the others' in order."""
         values = [jnp.asarray(value, dtype) for value in values]
-        main = jnp.select([axis == i for i in range(grid.ndim)], values)
-        return [main, *(jnp.where(axis <= i, values[i + 1], values[i]) for i in range(grid.ndim - 1))]
+        is_main = [axis == i for i in range(grid.ndim)]
+        return [jnp.select(is_main, [values[a] for a in role]) for role in zip(*orders, strict=True)]
 
     squared = sum(travel**2 for travel in travel_mm)
     exists = (squared > 0) & jnp.isfinite(squared)
     length_mm = jnp.sqrt(jnp.where(exists, squared, 1))
     middle_mm = (segments.start + segments.end) / 2
     middle, *middles = by_role(
-        [jnp.where(exists, middle_mm[a] - grid.origin_mm[a], 0) / grid.voxel_mm[a] for a in order]
+        [
+            jnp.where(exists, mm - origin, 0) / voxel
+            for mm, origin, voxel in zip(middle_mm, grid.origin_mm, grid.voxel_mm, strict=True)
+        ]
     )
     travel, *travels = by_role(
-        [jnp.where(exists, t, 1) / grid.voxel_mm[a] for t, a in zip(travel_mm, order, strict=True)]
+        [jnp.where(exists, mm, 1) / voxel for mm, voxel in zip(travel_mm, grid.voxel_mm, strict=True)]
     )
-    planes, *widths = by_role([grid.shape[a] for a in order])
-    is_second = axis == grid.ndim - 1
-    both = [[math.prod(shape[b] for b in o[o.index(a) + 1 :]) for o in (second_order, order)] for a in order]
-    main_stride, *strides = by_role([jnp.where(is_second, *pair) for pair in both], jnp.dtype(jnp.uint32))
+    planes, *widths = by_role(list(grid.shape))
+    _, *bordered = by_role(list(shape), jnp.dtype(jnp.uint32))
+    main_stride, strides = math.prod(bordered), bordered[1:]
     slopes, mm_per_plane = [other / travel for other in travels], length_mm / travel
 
     # Planes are counted from the line's midpoint until the first one is known.
@@ -116,22 +115,22 @@ def trace(segments: Segments, grid: ImageGrid, bin_mm: float | None) -> Rays:
         tof = ((offset * mm_per_plane - segments.tof_mm) * scale, mm_per_plane * scale, scale)
     across = tuple(at + offset * slope for at, slope in zip(middles, slopes, strict=True))
     ends = (-jnp.abs(travel) / 2 - offset, jnp.abs(travel) / 2 - offset)
-    corner = jnp.where(is_second, jnp.uint32(math.prod(shape)), 0) + as_index(first + BORDER[0]) * main_stride
-    others = (across, tuple(slopes), tuple(widths), tuple(strides[:-1]))
+    corner = axis.astype(jnp.uint32) * math.prod(shape) + as_index(first + BORDER[0]) * main_stride
+    others = (across, tuple(slopes), tuple(widths), tuple(strides))
     return Rays(axis, first, count, corner, main_stride, *others, *ends, jnp.abs(mm_per_plane), tof)
 
 
 def sample(
     rays: Rays, step: Float[Array, "step 1"], bin_mm: float | None
 ) -> tuple[Integer[Array, "step line"], list[Array], Array]:
-    """For each step: its lowest voxel, how far it lies towards the next on each other axis, and its weight."""
+    """Each step's lowest voxel, how far it lies towards the next on each other axis, and its weight."""
     rays = jax.tree.map(lambda values: values[None], rays)
     is_taken = step < rays.count
     voxel, fractions = rays.corner + as_index(jnp.where(is_taken, step, 0)) * rays.main_stride, []
     for across, slope, width, stride in zip(
         rays.across, rays.slope, rays.width, (*rays.stride, 1), strict=True
     ):
-        position = clamp(across + slope * step, -1, width)
+        position = clamp(across + rounded(slope * step), -1, width)
         voxel += as_index(jnp.floor(position) + BORDER[0]) * stride
         fractions.append(position - jnp.floor(position))
     weight = clamp(rays.high - step, -0.5, 0.5) - clamp(rays.low - step, -0.5, 0.5)

@@ -126,7 +126,7 @@ class SinogramKernels:
         """The number of blocks, and the lines in each."""
         rows = max(self.windows.size * self.depth, math.prod(tables.sinogram_shape[:2]))
         # Long rows of lanes are faster, as long as a block stays in cache.
-        lanes = min(max(128 * window_rows() // rows, 64), block_elements())
+        lanes = min(max(128 * window_rows() // rows, 64), 16 * block_elements())
         return even_parts(
             tables.lines.low.size, lanes // batch, _LANES // math.gcd(_LANES, batch) if batch < _LANES else 1
         )

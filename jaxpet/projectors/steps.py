@@ -23,6 +23,7 @@ from jaxpet.operators.rows import (
     block_elements,
     clamp,
     even_parts,
+    rounded,
     stored,
     weighted_rows,
 )
@@ -189,7 +190,7 @@ class Stepper:
     def _taps(self, lines: Steps, frame: tuple[Array, ...], step: Array) -> list[Tap]:
         """The two pixels either side of each step."""
         steps, width, step_stride, stride = frame
-        across = clamp(lines.across + lines.across_slope * step, -1, width)
+        across = clamp(lines.across + rounded(lines.across_slope * step), -1, width)
         below = jnp.floor(across)
         # With one knot on a square, all lines take the same steps, and the compiler can share that work.
         last = self.shape[0] if self.shape[0] == self.shape[1] else steps
@@ -205,7 +206,7 @@ class Stepper:
     def _knot_taps(self, lines: Steps, step: Array) -> list[Tap]:
         if self.knots == 1:
             return []
-        position = lines.knot + lines.knot_slope * step
+        position = lines.knot + rounded(lines.knot_slope * step)
         below, line = (
             clamp(jnp.floor(position), 0, self.knots - 2),
             jnp.arange(lines.low.size, dtype=jnp.uint32),
