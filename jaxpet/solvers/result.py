@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 
 class Status(enum.IntEnum):
-    """How a run ended. Compare with `result.status == Status.OK`, or name it with `Status(int(result.status))`."""
+    """How a run ended. Test `result.status == Status.OK`, or name it: `Status(int(result.status))`."""
 
     OK = 0
     """The run did what was asked."""
@@ -21,6 +21,8 @@ class Status(enum.IntEnum):
     """No image meets the bound of `maxent`. The image is that of maximum likelihood."""
     STALLED = 5
     """Rounding stopped the progress before the stopping rule was met. Use float64."""
+    DIVERGED = 6
+    """`map_estimate` overflowed, or ended far worse than it began. The image is 0."""
 
 
 class Reconstruction(eqx.Module):
