@@ -102,7 +102,8 @@ class Lines(eqx.Module):
         widths = None if self.tof_fwhm_mm is None else pad(self.tof_fwhm_mm, 1)
         padded = jax.tree.map(pad, self)
         fields = {field.name: getattr(padded, field.name) for field in dataclasses.fields(self)}
-        return Lines(**fields | {"tof_fwhm_mm": widths})
+        fields["tof_fwhm_mm"] = widths
+        return Lines(**fields)
 
     @staticmethod
     def stack(lists: Sequence["Lines"], length: int | None = None) -> "Lines":

@@ -6,6 +6,7 @@ from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape
@@ -37,7 +38,7 @@ class Model(eqx.Module):
         return self.operator.T(_like(self.factors, values) * values)
 
     @abc.abstractmethod
-    def sensitivity(self, dtype: jnp.dtype | type = jnp.float32) -> Float[Array, "..."]:
+    def sensitivity(self, dtype: jnp.dtype | type = np.float32) -> Float[Array, "..."]:
         """The expected counts from a unit of activity in each voxel."""
 
     @abc.abstractmethod

@@ -4,6 +4,7 @@ from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape
@@ -65,7 +66,7 @@ class ListModeModel(Model):
             field_of_view = operator.field_of_view() & (image > _LEAST_SENSITIVITY * image.max())
         self.inside = per_bin("field_of_view", field_of_view, operator.in_shape) > 0
 
-    def sensitivity(self, dtype: jnp.dtype | type = jnp.float32) -> Float[Array, "..."]:
+    def sensitivity(self, dtype: jnp.dtype | type = np.float32) -> Float[Array, "..."]:
         return self.sensitivity_image.astype(dtype)
 
     def log_likelihood(
