@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
@@ -62,9 +61,10 @@ def checked_subsets(model: Model, subsets: int) -> int:
     return subsets
 
 
-def working_dtype(*arrays: Array | None) -> DTypeLike:
+def working_dtype(*arrays: Array | None) -> jnp.dtype:
     """float64 if the caller passed any of these arrays in it, otherwise float32."""
-    return jnp.float64 if any(a is not None and a.dtype == jnp.float64 for a in arrays) else jnp.float32
+    is_double = any(a is not None and a.dtype == jnp.float64 for a in arrays)
+    return jnp.dtype(jnp.float64 if is_double else jnp.float32)
 
 
 def usable(values: Array, dtype: Any) -> Float[Array, "..."]:
@@ -87,6 +87,11 @@ def judged(
     sound = all_nonnegative(image)
     status = jnp.where(valid, jnp.where(sound, status, Status.NOT_FINITE), Status.INVALID_INPUT)
     return jnp.where(valid & sound, image, 0), status.astype(jnp.int32)
+
+
+def has_no_image(status: Int[Array, "*batch"]) -> Bool[Array, "*batch"]:
+    """Whether a run failed, so that its image is 0."""
+    return (status == Status.INVALID_INPUT) | (status == Status.NOT_FINITE) | (status == Status.DIVERGED)
 
 
 def scan(
@@ -158,8 +163,7 @@ def resumed(result: Result, init: ArrayLike | Reconstruction | None) -> Result:
         history = jax.tree.map(
             lambda old, new: jnp.concatenate([old.astype(new.dtype), new]), init.history, history
         )
-    failed = (init.status == Status.INVALID_INPUT) | (init.status == Status.NOT_FINITE)
-    failed |= init.status == Status.DIVERGED
+    failed = has_no_image(init.status)
     changes = (history, init.iterations + result.iterations, jnp.where(failed, init.status, result.status))
     return eqx.tree_at(
         lambda r: (r.history, r.iterations, r.status), result, changes, is_leaf=lambda x: x is None
