@@ -88,9 +88,9 @@ def orthogonal(
     else:
         views, widths, height = [0, 1, 2], [wide, wide, tall], max(tall, slicer.grid.size_mm[0])
     per_mm = 1.1 * _PANEL_INCHES / max(*widths, height)
-    title_inches = 0.25 * len((title or "").splitlines())
+    title_inches = 0.3 * len((title or "").splitlines())
     size = (per_mm * sum(widths) + 0.8 * len(views) + 0.9, per_mm * height + 1.0 + title_inches)
-    figure, axes = panels(1, len(views), size, "compressed", width_ratios=widths)
+    figure, axes = panels(1, len(views), size, width_ratios=widths)
     pictures = [slicer.cut(arrays["image"], view) for view in views]
     scale = ColourScale(pictures, vmax, cmap)
     for panel, view, picture in zip(axes.flat, views, pictures, strict=True):

@@ -106,3 +106,5 @@ def test_orthogonal_views_keep_their_labels_under_a_title_of_two_lines():
     figure.draw_without_rendering()
     drawn = figure.get_tightbbox()
     assert drawn.y0 >= 0 and drawn.y1 <= figure.get_figheight()
+    widths = [panel.get_position().width for panel in figure.axes[:3]]
+    np.testing.assert_allclose(widths, widths[0], rtol=0.02)
