@@ -86,7 +86,7 @@ def counts_per_unit(options: Reconstruct, scan: io.Acquisition, report: Report) 
     scale = float(physics.Calibration(options.calibration, duration_s, half_life_s, start_s).counts_per_unit)
     decay = "no decay"
     if half_life_s is not None:
-        decay = f"as they were {start_s:g} s before it began, for a half-life of {half_life_s:g} s"
+        decay = f"decay corrected to {start_s:g} s before it, half-life {half_life_s:g} s"
     report("unit", f"Bq/mL in a frame of {duration_s:g} s, {decay}")
     return scale
 
@@ -138,7 +138,7 @@ def _efficiencies(path: Path | None, scan: io.Sinogram) -> ArrayLike | None:
         raise ValueError(
             f"{path} is not a whole .npy array of numbers ({error}). Write it with np.save."
         ) from None
-    return per_crystal(f"--efficiencies {path}", values, geometry.scanner)
+    return per_crystal(f"--efficiencies {path}", values, geometry)
 
 
 def _crystal_pairs(

@@ -35,6 +35,7 @@ def default_grid(
     axes = [_across(2 * radius, counts[axis], sides[axis], side) for axis in (-2, -1)]
     if isinstance(geometry, SinogramGeometry):
         axes.insert(0, _along(geometry, counts[0], sides[0], side))
+        center_mm = center_mm or (round(sum(axial_range_mm(geometry)) / 2, 3) + 0, 0, 0)
     return ImageGrid([count for count, _ in axes], [side for _, side in axes], center_mm or 0.0)
 
 

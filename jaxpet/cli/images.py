@@ -1,6 +1,7 @@
 """The images that a reconstruction refers to: its own grid, and the attenuation map."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from jaxpet.cli.info import describe_grid
 from jaxpet.cli.options import Reconstruct
 from jaxpet.geometry import ImageGrid, ParallelBeam, Scanner
 from jaxpet.io.contents import Geometry
-from jaxpet.io.files import check_placed
+from jaxpet.io.files import check_placed, states_origin
+from jaxpet.io.patient import Origin
 from jaxpet.physics import GaussianBlur
 
 # Several times what a total-body scanner needs. More is a slip, such as metres for mm.
@@ -35,7 +37,7 @@ def grid_for(options: Reconstruct, lines: Geometry | Scanner, position: str | No
     elif options.shape or options.voxel_mm or options.center_mm:
         raise ValueError("Give --like, or --shape, --voxel-mm and --center-mm, but not both.")
     else:
-        origin = numbers.origin(options.origin, ndim)
+        origin = _origin(options, like, ndim)
         if (grid := io.read_grid(like, position=position, origin=origin)).ndim != ndim:
             raise ValueError(f"--like {like} is {grid.ndim}D, but the prompts need a {ndim}D grid.")
         check_placed(like, grid, origin)
@@ -59,7 +61,7 @@ def attenuation_map(
     """The map in 1/mm, once it is known to lie where the image does."""
     if (path := options.attenuation) is None:
         return None
-    origin = numbers.origin(options.origin, grid.ndim)
+    origin = _origin(options, path, grid.ndim)
     mu = io.read_attenuation(
         path, options.attenuation_unit, position=position, origin=origin, kvp=options.kvp
     )
@@ -86,6 +88,11 @@ def attenuation_map(
     counts = np.ceil((mu.grid.size_mm / sides).round(6)).astype(int)
     coarse = ImageGrid(counts.tolist(), sides.tolist(), mu.grid.center_mm)
     return io.Image(np.asarray(io.resample(mu.values, mu.grid, coarse)), coarse)
+
+
+def _origin(options: Reconstruct, path: Path, ndim: int) -> Origin | None:
+    """One option serves both images, so it must not move one whose place is known."""
+    return None if states_origin(path) else numbers.origin(options.origin, ndim)
 
 
 def _faces_mm(grid: ImageGrid) -> tuple[float, float]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 # With fewer counts than this in each resolution cell, a picture shows only speckle.
 _COUNTS_IN_A_CELL = 10
-_MOST_CONTRAST = 20
+_HEADROOM, _MOST_CONTRAST = 1.25, 20
 
 
 def prepare(path: Path) -> None:
@@ -51,7 +51,8 @@ def scale_top(image: Float[np.ndarray, "..."]) -> float:
     values = image[image > 0].astype(float)
     # A fifth of the activity lies below this. That leaves out the air, however much of the image it fills.
     body = np.quantile(values, 0.2, weights=values, method="inverted_cdf")
-    return float(min(np.quantile(values[values >= body], 0.98), _MOST_CONTRAST * body))
+    bright = np.quantile(values[values >= body], 0.98)
+    return float(min(_HEADROOM * bright, _MOST_CONTRAST * body, values.max()))
 
 
 def save(figure: "Figure", path: Path) -> None:

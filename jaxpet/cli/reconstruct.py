@@ -21,7 +21,7 @@ from jaxpet.cli.info import describe_acquisition, describe_geometry, describe_gr
 from jaxpet.cli.methods import Method
 from jaxpet.cli.options import Algorithm, Reconstruct
 from jaxpet.geometry import ImageGrid, SinogramGeometry
-from jaxpet.io.files import contents_of, image_files
+from jaxpet.io.files import contents_of, image_files, states_origin
 from jaxpet.io.output import check_writable, staged
 from jaxpet.models import ListModeModel, Model
 from jaxpet.physics import GaussianBlur
@@ -92,8 +92,8 @@ def run(options: Reconstruct) -> None:
 def _refuse_idle_options(options: Reconstruct) -> None:
     if options.attenuation is None:
         options.refuse("needs a map. Give it with --attenuation", "attenuation_unit", "kvp", "scatter")
-        if options.like is None:
-            options.refuse("places the image of --attenuation or --like. Give one of them", "origin")
+    if options.origin and all(states_origin(path) for path in (options.attenuation, options.like) if path):
+        raise ValueError("--origin is for DICOM and for NIfTI from other programs. Leave it out.")
     if not options.scatter:
         options.refuse("is for --scatter. Give that too", "energy_window_kev", "energy_resolution")
     if options.calibration is None:

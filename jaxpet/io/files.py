@@ -105,17 +105,21 @@ def contents_of(path: PathLike) -> Literal["image", "sinogram", "list mode"]:
         return "list mode" if header.is_listmode else "sinogram" if header.is_sinogram else "image"
 
 
+def states_origin(path: PathLike) -> bool:
+    """Whether an image's file says where the scanner's centre is."""
+    with _source(path) as (path, kind):
+        return kind == "Interfile" or _origin(path, kind, None) is not None
+
+
 def check_placed(path: PathLike, grid: ImageGrid, origin: Origin | None) -> None:
     """Raise unless the place in the scanner of an image that was read with this `origin` is known."""
-    with _source(path) as (path, kind):
-        if kind == "Interfile" or _origin(path, kind, origin) is not None or is_centred(grid):
-            return
+    if origin is None and not is_centred(grid) and not states_origin(path):
         middle = ", ".join(f"{mm:g}" for mm in grid.center_mm)
         raise ValueError(
-            f"The file does not say where the scanner's centre is, and its middle lies at ({middle}) mm "
-            "from its origin. Give `origin=` (--origin on the command line): stir if STIR wrote the file, "
-            "scanner if its origin is the scanner's centre, middle if its middle is, "
-            "or else the centre's z, y and x."
+            f"{path}: the file does not say where the scanner's centre is, and its middle lies at ({middle}) "
+            "mm from its origin. Give `origin=` (--origin on the command line): stir if STIR wrote the file, "
+            "scanner if its origin is the scanner's centre, middle if its middle is, or else the centre's "
+            "z, y and x."
         )
 
 

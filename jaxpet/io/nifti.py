@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxpet.geometry import ImageGrid
 from jaxpet.io.contents import Image
-from jaxpet.io.patient import POSITIONS, Placement, scanner_to_lps
+from jaxpet.io.patient import POSITIONS, Origin, Placement, scanner_to_lps
 
 if TYPE_CHECKING:
     from nibabel.nifti1 import Nifti1Image
@@ -53,11 +53,11 @@ def write_image(path: Path, image: Image, stir_origin: bool) -> None:
     file.to_filename(path)
 
 
-def noted_origin(path: Path) -> str | None:
+def noted_origin(path: Path) -> Origin | None:
     """Where the scanner's centre lies in a file that we wrote. Other files do not say."""
     with _opened(path) as file:
         note = _note(file)
-        return None if note is None else note["origin"] or "scanner"
+        return None if note is None else "stir" if note["origin"] else "scanner"
 
 
 def read_grid(path: Path, position: str | None) -> ImageGrid:

@@ -53,4 +53,9 @@ def test_neither_a_hot_spot_nor_the_air_sets_the_pictures_scale(hot):
     image = np.random.default_rng(0).uniform(0, 0.005, (40, 40, 40))
     image[10:30, 15:25, 15:25] = 1
     image[20:23, 20:23, 20:23] = hot
-    assert scale_top(image) == 1
+    assert scale_top(image) == min(hot, 1.25)
+
+
+def test_the_grid_follows_rings_that_are_not_centred():
+    scanner = jp.Scanner.cylinder(radius_mm=200, crystals_per_ring=64, ring_z_mm=[0, 10, 20])
+    assert default_grid(jp.SinogramGeometry(scanner)).axes_mm()[0].tolist() == [0, 5, 10, 15, 20]

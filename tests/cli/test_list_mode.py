@@ -61,12 +61,25 @@ def test_an_mmr_list_is_histogrammed_with_its_gaps_and_randoms(jaxpet, tmp_path,
     assert "6 prompts, 2 delayed" in jaxpet("info", "scan.l.hdr")
     geometry = jp.SinogramGeometry(jp.scanners.mmr(), 1, mash=36, max_ring_difference=0)
     jp.io.write_sinogram("bins.hs", np.zeros(geometry.shape), geometry)
-    options = "--template bins.hs --frame-s 1,9 --calibration 10 --half-life none --shape 2"
+    options = "--template bins.hs --frame-s 1,9 --calibration 10 --half-life none --shape 2 --voxel-mm 200"
     assert "stop" in jaxpet("reconstruct", "scan.l.hdr", *options.split(), status=1)
     assert seen["counts"][32, 0, 0] == seen["counts"].sum() == 5
     # Of a bin's 36 pairs, every ninth joins two gaps. The file covers 2 s of the frame.
     np.testing.assert_allclose(seen["model"].factors, 32 * 2 * 10)
     assert float(seen["model"].background.sum()) == pytest.approx(2, rel=1e-4)
+
+    np.save("crystals.npy", np.full((64, 504), 0.5))
+    jaxpet(
+        "reconstruct",
+        "scan.l.hdr",
+        *options.split(),
+        "--efficiencies",
+        "crystals.npy",
+        "--no-randoms",
+        status=1,
+    )
+    np.testing.assert_allclose(seen["model"].factors, 36 / 4 * 2 * 10)
+    assert seen["model"].background == 0
 
 
 def test_info_describes_a_ct(jaxpet, tmp_path):

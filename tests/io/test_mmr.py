@@ -93,6 +93,8 @@ def test_bins_that_the_events_cannot_fill_are_refused(listed):
 
 
 def test_a_damaged_or_foreign_list_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="time tags run backwards"):
+        assert len(jp.io.read_listmode(write_mmr(tmp_path, [TIME + 5, 0, TIME, 0])).events()) == 2
     path = write_mmr(tmp_path, [TIME, PROMPT + BINS, 0])
     with pytest.raises(ValueError, match=r"scan\.l\.hdr: .*beyond the mMR's last"):
         jp.io.read_listmode(path).events()

@@ -57,10 +57,7 @@ def test_lines_and_efficiencies_are_those_of_the_packages_helpers(request, name)
             for k, bin in ((first, a), (second, b))
         )
         pairs = (sorted(pair)[::-1] if first == second else pair for pair in itertools.product(*windows))
-        return sum(
-            get_detection_efficiency(header.scanner, (first, second), np.uint32(i), j, False)
-            for i, j in pairs
-        )
+        return sum(get_detection_efficiency(header.scanner, (first, second), i, j, False) for i, j in pairs)
 
     expected = [efficiency(*row) for row in rows.tolist()]
     np.testing.assert_allclose(scan.efficiency(events.start_crystal, events.end_crystal), expected, rtol=1e-5)

@@ -114,6 +114,7 @@ def _acquisition_keys(acquisition: Acquisition) -> Keys:
     values = (start, duration, half_life, *(window or (None, None)), resolution)
     # STIR needs each count before the keys that it counts.
     counts = {"number of time frames": 1} | ({"number of energy windows": 1} if window else {})
+    counts |= {"Reference energy (in keV)": 511} if resolution else {}
     return counts | {
         keys[0]: value for keys, value in zip(_ACQUISITION, values, strict=True) if value is not None
     }

@@ -95,8 +95,10 @@ class ListMode(abc.ABC):
     def geometry(self, **layout: Any) -> SinogramGeometry:
         """A sinogram for these events. Keywords such as `span` and `mash` are those of `SinogramGeometry`."""
         self._check_rings()
-        own = self._layout | ({"max_ring_difference": None} if "segments" in layout else {})
-        return SinogramGeometry(self.scanner, **(own | {"tof": self.tof} | layout))
+        own: dict[str, Any] = {**self._layout, "tof": self.tof}
+        if "segments" in layout:
+            own["max_ring_difference"] = None
+        return SinogramGeometry(self.scanner, **(own | layout))
 
     def chunks(self, frame_s: Frame | None = None) -> Iterator[Events]:
         """The events of a frame, a part at a time."""

@@ -85,7 +85,7 @@ class MmrListMode(ListMode):
         return pairs_per_bin(geometry, live_crystals(self.scanner))
 
     def _chunks(self) -> Generator[Chunk]:
-        now_ms = 0
+        now_ms, is_in_order = 0, True
         with self._data.open("rb") as file:
             file.seek(self._offset)
             while (words := np.fromfile(file, "<u4", _CHUNK_WORDS)).size:
@@ -94,6 +94,12 @@ class MmrListMode(ListMode):
                 is_time = words[at] >> 29 == _TIME_TAG
                 stamps = (words[at[is_time]] & _TIME).astype(np.int64)
                 times_ms = np.maximum.accumulate(np.append(now_ms, stamps))
+                if is_in_order and not (is_in_order := (times_ms[1:] == stamps).all()):
+                    warnings.warn(
+                        f"{self.path}: the time tags run backwards, so frames and durations may be wrong. "
+                        "Check that the file holds one whole scan.",
+                        stacklevel=1,
+                    )
                 # A tag's place among the events is its own, less the tags before it.
                 first = np.append(0, (at - np.arange(len(at)))[is_time])
                 now_ms = int(times_ms[-1])

@@ -101,7 +101,7 @@ class PetsirdListMode(ListMode):
                         raise NotImplementedError("A bed or gantry that moves is not supported.")
 
     def _records(self, block: Any) -> np.ndarray:
-        parts = [np.empty((0, 4), np.int32)]
+        parts: list[np.ndarray] = [np.empty((0, 4), np.int32)]
         kinds = itertools.combinations_with_replacement(range(self._detectors.kinds), 2)
         for (second, first), (is_prompt, lists) in itertools.product(
             kinds, enumerate([block.delayed_events, block.prompt_events])

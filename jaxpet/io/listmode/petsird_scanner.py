@@ -135,8 +135,8 @@ def _centres_mm(modules: Any) -> Float[np.ndarray, "module crystal 3"]:
         return np.array([transform.matrix for transform in transforms], float)
 
     crystals = modules.object.detecting_elements
-    middle = np.mean([corner.c for corner in crystals.object.shape.corners], axis=0)
-    in_module = matrices(crystals.transforms) @ np.append(middle, 1)
+    middle = np.array([(*corner.c, 1) for corner in crystals.object.shape.corners], float).mean(axis=0)
+    in_module = matrices(crystals.transforms) @ middle
     return np.einsum("mij,cj->mci", matrices(modules.transforms), np.insert(in_module, 3, 1, axis=1))
 
 
