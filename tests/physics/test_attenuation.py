@@ -19,3 +19,24 @@ def test_200_mm_of_water_pass_a_seventh_batched_or_not():
 def test_bad_maps_are_refused(mu, cause):
     with pytest.raises(ValueError, match=cause):
         jp.attenuation_factors(A, mu)
+
+
+TOF, ENDS = jp.TOF(3, 100.0, 90.0), ([[0.0, -300.0]], [[0.0, 300.0]])
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        jp.ParallelBeam(4, 5, 40.0, TOF),
+        jp.Lines(*ENDS, TOF),
+        jp.Lines(*ENDS, TOF, [1]),
+        jp.Lines(*ENDS, tof_mm=[0.0], tof_fwhm_mm=60.0),
+    ],
+    ids=["sinogram", "lines", "binned events", "continuous events"],
+)
+def test_time_of_flight_is_refused_with_the_remedy(geometry):
+    grid = jp.ImageGrid((20, 20), 10.0)
+    operator = jp.projector(geometry, grid)
+    for wrapped in (operator, 2 * operator @ jp.GaussianBlur(grid, 5.0)):
+        with pytest.raises(ValueError, match=r"with_tof\(None\).*without_tof\(\)"):
+            jp.attenuation_factors(wrapped, np.zeros(grid.shape))
