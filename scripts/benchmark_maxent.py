@@ -1,19 +1,21 @@
 """Measure what `maxent` costs: projection pairs, wall time, batching and memory.
 
 Run `python scripts/benchmark_maxent.py [pairs] [time] [memory]` on a quiet machine. The default is all three.
+`clinical`, which needs 16 GB, runs only when it is named, and should be named alone.
 """
 
 import argparse
 import functools
 import math
+import resource
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxpet as jp
 from jaxpet.solvers.maximum_entropy import MaxEntWarning, expected_deviance, maxent
@@ -35,14 +37,14 @@ def error(image: jax.Array, reference: jax.Array) -> float:
     return float(jnp.linalg.norm(image - reference) / jnp.linalg.norm(reference))
 
 
-def seconds(function: Callable[[], Any], repeats: int) -> float:
-    """The best wall time, after a call that compiles."""
+def seconds(function: Callable[[jax.Array], Any], counts: jax.Array, repeats: int) -> tuple[float, Any]:
+    """The best wall time, after a call that compiles, and the result."""
     times = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
-        jax.block_until_ready(function())
+        result = jax.block_until_ready(function(counts))
         times.append(time.perf_counter() - start)
-    return min(times[1:])
+    return min(times[1:]), result
 
 
 def pairs() -> None:
@@ -74,37 +76,52 @@ def pairs() -> None:
 
 
 def wall_time() -> None:
-    print("| Counts | Background | EM iteration | Pair | Ratio | One run | Each of 64 | Ratio | EM's ratio |")
-    print("|---" * 9 + "|")
-    single = eqx.filter_jit(lambda model, counts, bound: maxent(model, counts, bound))
-    batched = eqx.filter_jit(eqx.filter_vmap(single, in_axes=(None, 0, None)))
-    em = eqx.filter_jit(lambda model, counts: jp.mlem(model, counts, 30).image)
-    batched_em = eqx.filter_jit(eqx.filter_vmap(em, in_axes=(None, 0)))
-    for total, background in ((1e6, 0.0), (1e6, 0.3), (1e7, 0.3)):
-        model, truth, bound = brain_scan(total, background)
-        keys = jax.random.split(jax.random.key(0), REPLICATES)
-        counts = jax.vmap(model.sample, (0, None))(keys, truth)
-        bound = jnp.float32(bound)
-        used = batched(model, counts, bound).pairs
-        # Thirty iterations, the sensitivity and the last entry of the history make 31 pairs.
-        iteration = seconds(functools.partial(em, model, counts[0]), 10) / 31
-        pair = seconds(functools.partial(single, model, counts[0], bound), 10) / used[0]
-        one = pair * used.mean()
-        each = seconds(functools.partial(batched, model, counts, bound), 2) / REPLICATES
-        each_em = seconds(functools.partial(batched_em, model, counts), 2) / REPLICATES / 31
+    model, truth, bound = brain_scan(1e6, 0.3)
+    counts = jax.vmap(model.sample, (0, None))(jax.random.split(jax.random.key(0), REPLICATES), truth)
+    solvers = {
+        "mlem": lambda model, counts: jp.mlem(model, counts, 24),
+        "maxent": lambda model, counts: maxent(model, counts, bound),
+    }
+    print(f"| Solver | A pair | One run | Each of {REPLICATES} | Ratio |\n" + "|---" * 5 + "|")
+    for name, solve in solvers.items():
+        first, _ = seconds(functools.partial(jax.jit(solve), model), counts[0], 8)
+        batch, results = seconds(functools.partial(jax.jit(jax.vmap(solve, (None, 0))), model), counts, 2)
+        # EM's sensitivity and the last entry of its history make one more pair.
+        used = results.pairs if name == "maxent" else results.iterations + 1
+        pair = first / used[0]
+        one, each = pair * used.mean(), batch / REPLICATES
         print(
-            f"| {total:.0e} | {background:.0%} | {1e3 * iteration:.2f} ms | {1e3 * pair:.2f} ms "
-            f"| {pair / iteration:.2f} | {1e3 * one:.0f} ms | {1e3 * each:.0f} ms "
-            f"| {each / one:.2f} | {each_em / iteration:.2f} |"
+            f"| `{name}` | {1e3 * pair:.2f} ms | {1e3 * one:.0f} ms "
+            f"| {1e3 * each:.0f} ms | {each / one:.2f} |"
         )
+
+
+def clinical_projector() -> jp.LinearOperator:
+    geometry = jp.SinogramGeometry(jp.scanners.mmr(), radial_bins=344, span=11, max_ring_difference=60)
+    grid = jp.ImageGrid((127, 285, 285), voxel_mm=(2.03125, 2.08626, 2.08626))
+    return jp.projector(geometry, grid)
+
+
+def clinical() -> None:
+    """Run a few pairs of a clinical reconstruction. All its memory is allocated before the first."""
+    projector = clinical_projector()
+    random, shape = np.random.default_rng(0), projector.out_shape
+    factors, background = (jnp.asarray(random.random(shape, np.float32) + 0.5) for _ in range(2))
+    counts = jnp.asarray(random.poisson(np.linspace(1, 3, shape[-1]), shape).astype(np.float32))
+    model = jp.EmissionModel(projector, factors, background)
+    with warnings.catch_warnings(action="ignore", category=MaxEntWarning):
+        result = maxent(model, counts, counts.size, max_pairs=4, progress=False)
+    # Linux counts in KiB.
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(
+        f"{result.pairs} pairs, with a peak of {peak / 1e9:.1f} GB, or {peak / counts.nbytes:.1f} sinograms"
+    )
 
 
 def memory() -> None:
     """What XLA plans for a whole clinical reconstruction, fallbacks included. Nothing is run."""
-    geometry = jp.SinogramGeometry(jp.scanners.mmr(), radial_bins=344, span=11, max_ring_difference=60)
-    grid = jp.ImageGrid((127, 285, 285), voxel_mm=(2.03125, 2.08626, 2.08626))
-    projector = jp.projector(geometry, grid)
-    sinogram = jax.ShapeDtypeStruct(geometry.shape, jnp.float32)
+    projector = clinical_projector()
+    sinogram = jax.ShapeDtypeStruct(projector.out_shape, jnp.float32)
 
     def solve(solver: Callable[..., Any], projector: Any, counts: Any, factors: Any, background: Any) -> Any:
         return solver(jp.EmissionModel(projector, factors, background), counts)
@@ -113,15 +130,13 @@ def memory() -> None:
         compiled = jax.jit(functools.partial(solve, solver)).lower(projector, *[sinogram] * 3).compile()
         plan: Any = compiled.memory_analysis()
         peak = plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes
-        sinograms = peak / (4 * math.prod(geometry.shape))
-        print(
-            f"{solver.__name__} on {geometry.shape} bins: {peak / 1e9:.1f} GB, or {sinograms:.1f} sinograms"
-        )
+        sinograms = peak / (4 * math.prod(projector.out_shape))
+        print(f"{solver.__name__} plans {peak / 1e9:.1f} GB, or {sinograms:.1f} sinograms")
 
 
 if __name__ == "__main__":
-    parts = {"pairs": pairs, "time": wall_time, "memory": memory}
+    parts = {"pairs": pairs, "time": wall_time, "memory": memory, "clinical": clinical}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=[*parts, []])
-    for name in parser.parse_args().parts or parts:
+    for name in parser.parse_args().parts or ("pairs", "time", "memory"):
         parts[name]()

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxpet._checks import is_traced, whole_number
 from jaxpet.models import EmissionModel
 from jaxpet.solvers.em import Image
-from jaxpet.solvers.maximum_entropy import Problem
+from jaxpet.solvers.maximum_entropy import Problem, trees
 from jaxpet.solvers.maximum_entropy.best_fit import majoriser, rough_fit
 from jaxpet.solvers.maximum_entropy.noise import Bins, Gaussian, Scalar
 from jaxpet.uncertainty.posterior import Posterior
@@ -145,6 +144,4 @@ def _hamiltonian_step(
     proposal, last = jax.lax.fori_loop(0, _LEAPS, leap, (state, momentum))
     gain = state.energy - proposal.energy + ((momentum - last) * (momentum + last)).sum() / 2
     acceptance = jnp.nan_to_num(jnp.exp(jnp.minimum(gain, 0)))
-    return optax.tree.where(
-        jax.random.uniform(test_key, (), step.dtype) < acceptance, proposal, state
-    ), acceptance
+    return trees.where(jax.random.uniform(test_key, (), step.dtype) < acceptance, proposal, state), acceptance

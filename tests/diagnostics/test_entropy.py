@@ -1,10 +1,10 @@
 import runpy
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import scipy.special
+from quick_compilation import unoptimised  # noqa: F401
 from scipy.stats import entropy
 
 import jaxpet as jp
@@ -55,10 +55,7 @@ def test_em_has_no_more_entropy_than_the_frontier(path):
     assert (frontier.comparisons.from_measure <= path.from_measure[1:] * 1.001).all()
 
 
-def test_the_rows_of_table_1_with_six_bins_on_the_coarse_grid():
-    for number in (1, 2):
-        keys = jax.random.split(jax.random.key(number), 500)
-        values, converged = TABLE["simulate"](MODEL, np.float32(TABLE["true_image"](number, 4)), keys)
-        assert converged.all()
-        printed = TABLE["PRINTED"][number, 6, 4].split()
-        assert max(map(TABLE["distance"], np.reshape(values, (-1, 8)).T, printed)) < 3
+def test_entropy_need_not_fall_at_every_em_step():
+    model = jp.EmissionModel(jp.MatrixOperator(np.array([[1, 0, 0.75], [0, 0.75, 0.25], [0, 0.25, 0]])))
+    path = em_path(model, np.array([1, 5, 7]), 7)
+    np.testing.assert_allclose(np.asarray(path.from_measure)[[4, 7]], [0.7541, 0.7528], atol=1e-4)

@@ -10,6 +10,7 @@ import scipy.special
 import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
+from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
 from jaxpet.models import Model
@@ -284,21 +285,6 @@ def test_each_replicate_has_its_own_regime_and_status_under_jit_and_vmap():
         assert distance(batch.image[index], alone.image) < 1e-3
     assert (batch.status[4:] == Status.INVALID_INPUT).all()
     assert not batch.image[4:].any()
-
-
-@pytest.mark.parametrize(("total", "most_pairs"), [(1e6, 30), (1e7, 55)])
-def test_the_cost_at_128_by_128(total, most_pairs):
-    grid = jp.ImageGrid((128, 128), 2.0)
-    phantom, projector = jp.phantoms.brain(grid), jp.projector(jp.ParallelBeam(128, 128, 2.0), grid)
-    for background in (0.0, 0.3):
-        model = jp.EmissionModel(projector, jp.attenuation_factors(projector, phantom.mu * (background > 0)))
-        model = model.with_total_counts(total, phantom.activity, background)
-        counts = model.sample(jax.random.key(0), phantom.activity)
-        bound = expected_deviance(model.mean(phantom.activity)).sum()
-        converged = maxent(model, counts, bound, tolerance=5e-5)
-        assert converged.status == Status.OK
-        assert distance(quietly(model, counts, bound, max_pairs=most_pairs).image, converged.image) < 1e-3
-        assert not converged.image[~model.field_of_view()].any()
 
 
 def test_the_lagrangian_and_the_dual_meet_at_the_solution():

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
 from jaxpet.solvers import Regime

@@ -6,6 +6,7 @@ import scipy.special
 import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
+from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
 from jaxpet.uncertainty import (

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Int
 
 from jaxpet.solvers import loop
+from jaxpet.solvers.maximum_entropy import trees
 from jaxpet.solvers.maximum_entropy.noise import Bins, Scalar
-from jaxpet.solvers.maximum_entropy.position import Position, inner
+from jaxpet.solvers.maximum_entropy.position import Position
 
 # A change of the free bins, and a multiple of the point. The second is redundant, but so soft a direction
 # that the iteration would not find it without a coordinate of its own.
@@ -46,13 +46,13 @@ def newton_direction(
 
     def step(state: _State) -> _State:
         product = hessian_times(state.direction)
-        curvature = inner(product, state.direction)
+        curvature = trees.inner(product, state.direction)
         going = state.going & (curvature > 0)
         length = jnp.where(going, state.size / curvature, 0)
-        residual = optax.tree.add_scale(state.residual, -length, product)
-        scaled = optax.tree.mul(diagonal, residual)
-        size = inner(scaled, residual)
-        direction = optax.tree.add_scale(scaled, jnp.where(going, size / state.size, 0), state.direction)
+        residual = trees.add_scaled(state.residual, -length, product)
+        scaled = trees.product(diagonal, residual)
+        size = trees.inner(scaled, residual)
+        direction = trees.add_scaled(scaled, jnp.where(going, size / state.size, 0), state.direction)
         steps = state.steps + state.going
         if bar is not None:
             loop.advance(bar)
@@ -60,8 +60,8 @@ def newton_direction(
         return _State(state.solution + length * state.direction[0], residual, direction, size, steps, going)
 
     downhill = (-here.gradient, -here.scale_slope)
-    scaled = optax.tree.mul(diagonal, downhill)
+    scaled = trees.product(diagonal, downhill)
     zeros, going = jnp.zeros_like(here.gradient), wanted & (limit > 0)
-    start = _State(zeros, downhill, scaled, inner(scaled, downhill), jnp.int32(0), going)
+    start = _State(zeros, downhill, scaled, trees.inner(scaled, downhill), jnp.int32(0), going)
     end = jax.lax.while_loop(lambda state: loop.any_replicate(state.going), step, start)
     return end.solution, end.steps

@@ -1,5 +1,6 @@
 """Derivatives of the solution, from the conditions that it meets, so that no iteration is stored."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 
 from jaxpet.solvers import loop
 from jaxpet.solvers.em import Image
-from jaxpet.solvers.maximum_entropy.descent import Budget, Count
+from jaxpet.solvers.implicit import constant, with_implicit_derivatives
+from jaxpet.solvers.maximum_entropy.descent import Count
 from jaxpet.solvers.maximum_entropy.noise import Scalar
 from jaxpet.solvers.maximum_entropy.problem import Problem
 from jaxpet.solvers.maximum_entropy.regimes import Answer, Regime
@@ -20,34 +22,26 @@ class _Solution(NamedTuple):
     deviance: Scalar
 
 
-def held_fixed(problem: Problem) -> Problem:
-    """The problem for the solvers, whose loops are not differentiated."""
-    arrays, rest = eqx.partition(problem, eqx.is_array)
-    return eqx.combine(jax.lax.stop_gradient(arrays), rest)
-
-
-def with_derivatives(problem: Problem, answer: Answer, budget: Budget) -> Answer:
-    """The answer to `held_fixed(problem)`, as a function of `problem`. Its `unit` stays fixed."""
-    problem = eqx.tree_at(lambda problem: problem.unit, problem, jax.lax.stop_gradient(problem.unit))
+def with_derivatives(problem: Problem, answer: Answer) -> Answer:
+    """The answer to `constant(problem)`, as a function of `problem`. Its `unit` stays fixed."""
+    problem = eqx.tree_at(lambda problem: problem.unit, problem, constant(problem.unit))
     solution = _Solution(answer.image, answer.multiplier, answer.deviance)
-    return answer._replace(**_solution_of(problem, solution, answer.regime, budget)._asdict())
+    return answer._replace(**_solution_of(problem, solution, answer.regime)._asdict())
 
 
 @eqx.filter_custom_jvp
-def _solution_of(problem: Problem, solution: _Solution, regime: Count, budget: Budget) -> _Solution:
+def _solution_of(problem: Problem, solution: _Solution, regime: Count) -> _Solution:
     return solution
 
 
 @_solution_of.def_jvp
 def _linearised(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Solution, _Solution]:
-    problem, _, regime, budget = primals
+    problem, _, regime = primals
     solution = _solution_of(*primals)
-    return solution, _change(problem, tangents[0], solution, regime, budget)
+    return solution, _change(problem, tangents[0], solution, regime)
 
 
-def _change(
-    problem: Problem, tangent: Problem, solution: _Solution, regime: Count, budget: Budget
-) -> _Solution:
+def _change(problem: Problem, tangent: Problem, solution: _Solution, regime: Count) -> _Solution:
     """Differentiate `log(x / m) - mean(log(x / m)) = multiplier * g` and `deviance = bound`.
 
     Here `g` is the log-likelihood's gradient, and means are weighted by `x`. The unknown is `dx / sqrt(x)`,
@@ -64,7 +58,7 @@ def _change(
         mean = problem.mean(image)
         score = problem.noise.score(mean)
         # At an exact fit the score is only the solver's error, which the large multiplier would amplify.
-        score -= jnp.where(exact, jax.lax.stop_gradient(score), 0)
+        score -= jnp.where(exact, constant(score), 0)
         log_measure = jnp.log(jnp.where(positive, problem.measure, 1))
         return problem.backproject(score), log_measure, problem.noise.deviance(mean), problem.noise.bound
 
@@ -109,7 +103,6 @@ def _change(
         lambda u: across(hessian_times(across(u))) + softness * (u - across(u)),
         jnp.where(slack, 0, across(force - hessian_times(along))),
         softness + held + bent,
-        budget,
     )
     unbalanced = _divide(1, softness) * (normal * (hessian_times(u) - force)).sum() + (flat * u).sum()
     d_multiplier = jnp.where(active, solution.multiplier, 0) * unbalanced / length
@@ -121,20 +114,17 @@ def _change(
     return _Solution(d_image, d_multiplier, d_deviance)
 
 
-def _divide(values: Image | float, by: Scalar) -> Image:
+def _divide(values: Image | float, by: Image) -> Image:
     return values * jnp.where(by > 0, 1 / jnp.where(by > 0, by, 1), 0)
 
 
-def _solve(matvec: Any, rhs: Image, diagonal: Image, budget: Budget) -> Image:
-    def cg(matvec: Any, rhs: Image) -> Image:
-        size = jnp.abs(rhs).max()
-        u, _ = jax.scipy.sparse.linalg.cg(
-            matvec,
-            _divide(rhs, size),
-            tol=budget.tolerance / 100,
-            maxiter=budget.pairs,
-            M=lambda r: r / jnp.where(diagonal > 0, diagonal, 1),
-        )
-        return u * size
+def _solve(product: Callable[[Image], Image], target: Image, diagonal: Image) -> Image:
+    """The `u` with `product(u) = target`, as the derivative of that equation's root by its right side."""
+    zeros, tolerance = jnp.zeros_like(target), float(jnp.finfo(target.dtype).eps) ** 0.8
 
-    return jax.lax.custom_linear_solve(matvec, rhs, cg, symmetric=True)
+    def root(side: Image) -> Image:
+        return with_implicit_derivatives(
+            zeros, lambda u: product(u) - side, _divide(1, diagonal), tolerance=tolerance
+        )
+
+    return jax.jvp(root, (zeros,), (target,))[1]

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Int
 
 from jaxpet.solvers import loop
@@ -67,11 +66,15 @@ def lbfgs(problem: Problem, verdict: Count, pairs: Count, budget: Budget) -> Run
     slope = (problem.measure * point.b).sum()
     reach = jnp.where(problem.measure > 0, jnp.abs(point.b), 0).max()
     scale = jnp.minimum(jnp.abs(slope) / (problem.measure * (point.b - slope) ** 2).sum(), 1 / reach)
-    point, steepness = on_edge(problem, optax.tree.scale(jnp.where(scale > 0, scale, 1), point))
+    point, steepness = on_edge(
+        problem, jax.tree.map(lambda part: jnp.where(scale > 0, scale, 1) * part, point)
+    )
     # The point's back projection and the last image's projection make one more pair.
     start = Run(
         point, steepness, jnp.ones_like(steepness), problem.measure, mean, verdict, pairs + 1, jnp.int32(0)
     )
+
+    import optax  # Slow to import.
 
     optimiser = optax.scale_by_lbfgs(_MEMORY)
 

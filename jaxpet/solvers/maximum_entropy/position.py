@@ -6,22 +6,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxpet.solvers import loop
 from jaxpet.solvers.em import Image
+from jaxpet.solvers.maximum_entropy import trees
 from jaxpet.solvers.maximum_entropy.noise import Bins, Scalar, Shift
 from jaxpet.solvers.maximum_entropy.problem import Point, Problem, dual
 
 _TRIALS = 20
 # A search ends once the slope has shrunk to this share of its first value.
 _FLAT_ENOUGH = 0.1
-
-
-def inner(first: PyTree[Array], second: PyTree[Array]) -> Scalar:
-    """The inner product, as plain sums: a matrix product would lose precision on a GPU."""
-    return optax.tree.sum(optax.tree.mul(first, second))
 
 
 @dataclass(frozen=True)
@@ -102,7 +97,7 @@ class Position:
 
     def moved(self, direction: Point, length: Scalar, shift: Shift | None = None) -> tuple["Position", Shift]:
         """The position after a step and a shift back to the edge. A known `shift` saves finding it."""
-        v, multiplier, b = optax.tree.add_scale(self.point, length, direction)
+        v, multiplier, b = trees.add_scaled(self.point, length, direction)
         shift = self.problem.noise.shift(v, multiplier) if shift is None else shift
         point = Point(v - shift.amount, shift.multiplier, b - shift.amount * self.problem.sensitivity)
         return Position(self.problem, point, shift.steepness), shift
@@ -138,7 +133,7 @@ def advance(here: Position, change: Bins, wanted: Bool[Array, ""], refresh: Bool
     tangent = here.tangent(change, refresh)
     product = here.hessian_times(tangent)
     slope = (here.gradient * change).sum()
-    curvature = inner(product, tangent)
+    curvature = trees.inner(product, tangent)
     coupling = (product.b * (here.point.b - here.scale_slope)).sum()
     stiffness = here.scale_stiffness
     reduced = jnp.maximum(curvature - coupling**2 / stiffness, 1e-4 * curvature)
@@ -148,7 +143,7 @@ def advance(here: Position, change: Bins, wanted: Bool[Array, ""], refresh: Bool
 
     length, shift = _search(here, direction, along * slope + outward * here.scale_slope, wanted & ~refresh)
     there, _ = here.moved(direction, length, shift)
-    point = optax.tree.where(length > 0, there.point, here.point)
+    point = trees.where(length > 0, there.point, here.point)
     point = point._replace(b=jnp.where(refresh, tangent.b, point.b))
     along, outward = (jnp.where(length > 0, length * part, 0) for part in (along, outward))
     return Move(point, shift.steepness, along, 1 + outward)
@@ -163,14 +158,14 @@ def _search(here: Position, direction: Point, first_slope: Scalar, wanted: Array
         slope = there.slope(direction)
         falling, flat = slope < 0, jnp.abs(slope) <= _FLAT_ENOUGH * -first_slope
         tried = (search.trial, slope)
-        below, below_slope = optax.tree.where(falling, tried, (search.below, search.below_slope))
-        above, above_slope = optax.tree.where(falling, (search.above, search.above_slope), tried)
+        below, below_slope = trees.where(falling, tried, (search.below, search.below_slope))
+        above, above_slope = trees.where(falling, (search.above, search.above_slope), tried)
         share = jnp.clip(jnp.nan_to_num(below_slope / (below_slope - above_slope), nan=0.5), 0.1, 0.9)
         growth = jnp.where(slope > first_slope, jnp.minimum(first_slope / (first_slope - slope), 4), 4)
         trial = jnp.where(
             jnp.isfinite(above), below + share * (above - below), jnp.minimum(growth * below, longest)
         )
-        length, shift = optax.tree.where(
+        length, shift = trees.where(
             search.going & (falling | flat), (search.trial, shift), (search.length, search.shift)
         )
         # Where the cost falls for ever, the bound cannot be met, and a long step is proof enough.

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxpet._checks import is_traced
 from jaxpet.solvers import loop
 from jaxpet.solvers.em import Image
+from jaxpet.solvers.maximum_entropy import trees
 from jaxpet.solvers.maximum_entropy.best_fit import best_fit
 from jaxpet.solvers.maximum_entropy.descent import Budget, Count, Flag, Run, Verdict, lbfgs, newton
 from jaxpet.solvers.maximum_entropy.noise import ExactFit, Scalar
@@ -120,7 +120,7 @@ def _with_run(problem: Problem, answer: Answer, run: Run, wanted: Flag, exact: b
     regime = jnp.int32(Regime.EXACT_FIT if exact else Regime.ACTIVE)
     deviance = problem.noise.deviance(run.mean)
     found = Answer(run.image, deviance, multiplier, regime, run.verdict, run.iterations, run.pairs)
-    return optax.tree.where(wanted, found, answer)
+    return trees.where(wanted, found, answer)
 
 
 @eqx.filter_jit
@@ -130,4 +130,4 @@ def _best_fit(problem: Problem, answer: Answer, budget: Budget) -> Answer:
     verdict = jnp.where(fit.converged, jnp.int32(Verdict.INFEASIBLE), jnp.int32(Verdict.OPEN))
     multiplier, regime = jnp.full_like(fit.deviance, jnp.inf), jnp.int32(Regime.INFEASIBLE)
     found = Answer(fit.image, fit.deviance, multiplier, regime, verdict, answer.iterations, fit.pairs)
-    return optax.tree.where(wanted, found, answer)
+    return trees.where(wanted, found, answer)

@@ -3,7 +3,6 @@
 import warnings
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -11,8 +10,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxpet._checks import is_traced, positive_number, whole_number
 from jaxpet.models import EmissionModel
 from jaxpet.solvers import loop
+from jaxpet.solvers.implicit import constant
 from jaxpet.solvers.maximum_entropy.bound import DEFAULT_BOUND_PAIRS, default_bound
-from jaxpet.solvers.maximum_entropy.derivative import held_fixed, with_derivatives
+from jaxpet.solvers.maximum_entropy.derivative import with_derivatives
 from jaxpet.solvers.maximum_entropy.descent import Budget, Verdict
 from jaxpet.solvers.maximum_entropy.problem import Problem
 from jaxpet.solvers.maximum_entropy.regimes import Answer, Regime, try_best_fit, try_dual, try_measure
@@ -74,7 +74,7 @@ def maxent(
     `vmap`, that and any failure to converge also raise a `MaxEntWarning`.
 
     The image, the multiplier and the deviance are differentiable by the model and by every array argument. A
-    derivative solves one linear system at the solution, in at most `max_pairs` pairs, and stores no iterate.
+    derivative solves one linear system at the solution, and stores no iterate.
     Voxels of 0 stay at 0, and the infinite slope of the deviance at a count of 0 is left out.
 
     Example:
@@ -85,8 +85,8 @@ def maxent(
     max_pairs = whole_number("max_pairs", max_pairs, 3)
     posed = Problem.of(model, counts, 0.0 if deviance is None else deviance, measure, sigma)
     if deviance is None:
-        posed = posed.with_bound(default_bound(held_fixed(posed), progress))
-    problem = held_fixed(posed)
+        posed = posed.with_bound(default_bound(constant(posed), progress))
+    problem = constant(posed)
     # Only a traced bound needs both the solver for 0 and the one for other values.
     is_zero = [False, True] if is_traced(deviance) else [deviance is not None and np.asarray(deviance) == 0]
 
@@ -103,7 +103,7 @@ def maxent(
 
 @eqx.filter_jit
 def _result(problem: Problem, answer: Answer, budget: Budget, extra_pairs: int) -> MaxEntReconstruction:
-    answer, unit = with_derivatives(problem, answer, budget), jax.lax.stop_gradient(problem.unit)
+    answer, unit = with_derivatives(problem, answer), constant(problem.unit)
     status = jnp.select(
         [
             answer.verdict == Verdict.SOLVED,
