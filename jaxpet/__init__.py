@@ -10,7 +10,18 @@ from jaxpet.models import EmissionModel, ListModeModel, deviance, log_likelihood
 from jaxpet.operators import LinearOperator, MatrixOperator
 from jaxpet.physics import GaussianBlur, RigidMotion, attenuation_factors
 from jaxpet.projectors import projector
-from jaxpet.solvers import Reconstruction, Status, em_step, map_estimate, maxent, mlaa, mlem, osem, stopping
+from jaxpet.solvers import (
+    Reconstruction,
+    Status,
+    em_step,
+    fbp,
+    map_estimate,
+    maxent,
+    mlaa,
+    mlem,
+    osem,
+    stopping,
+)
 
 if TYPE_CHECKING:
     from jaxpet import diagnostics, io, listmode, nn, phantoms, pipeline, plot, uncertainty
@@ -34,6 +45,7 @@ __all__ = [
     "deviance",
     "diagnostics",
     "em_step",
+    "fbp",
     "io",
     "listmode",
     "log_likelihood",

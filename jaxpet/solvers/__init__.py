@@ -1,6 +1,7 @@
 """Reconstruction algorithms."""
 
 from jaxpet.solvers.em import Iterate, em_step, mlem
+from jaxpet.solvers.fbp import fbp
 from jaxpet.solvers.maximum_entropy import MaxEntReconstruction, MaxEntWarning, Regime, maxent
 from jaxpet.solvers.mlaa import JointReconstruction, mlaa
 from jaxpet.solvers.osem import osem
@@ -29,6 +30,7 @@ __all__ = [
     "Status",
     "UnexplainedCountsWarning",
     "em_step",
+    "fbp",
     "map_estimate",
     "maxent",
     "mlaa",
