@@ -175,7 +175,9 @@ class Trial(eqx.Module):
         history: Any = getattr(result, "history", None)
         has_images = eqx.is_array(history) and history.shape[1:] == shape
         measured = [self.measure(as_float(images)) for images in [image] + [history] * has_images]
-        status = jnp.max(jnp.asarray(getattr(result, "status", Status.OK)))
+        # Of stacked results, a failure counts before any other status.
+        statuses = jnp.ravel(jnp.asarray(getattr(result, "status", Status.OK)))
+        status = statuses[jnp.argmax(statuses + len(Status) * loop.has_no_image(statuses))]
         finite = jnp.stack([jnp.isfinite(part.images).all() for part in measured]).all()
         status = jnp.where(finite, status, Status.NOT_FINITE)
         return measured, jnp.where(jnp.isfinite(counts).all(), status, Status.INVALID_INPUT).astype(jnp.int32)
@@ -217,7 +219,7 @@ def _study(
         # The last batch is filled with replicates that do not count, so that all have one shape.
         indices = batch * size + jnp.arange(size, dtype=jnp.int32)
         measured, status = jax.vmap(run)(indices)
-        wanted = (indices < replicates) & (status != Status.INVALID_INPUT) & (status != Status.NOT_FINITE)
+        wanted = (indices < replicates) & ~loop.has_no_image(status)
         # One at a time, so that the order of the sums does not depend on the batches.
         moments, _ = jax.lax.scan(lambda old, new: (old.adding(*new), None), moments, (measured, wanted))
         if bar is not None:
