@@ -13,7 +13,7 @@ from jaxpet.models.likelihood import count_ratio
 from jaxpet.priors import Prior
 from jaxpet.solvers import loop
 from jaxpet.solvers.em import Image, start_image
-from jaxpet.solvers.implicit import Tree, with_implicit_derivatives
+from jaxpet.solvers.implicit import Tree, constant, with_implicit_derivatives
 
 Scalar = Float[Array, ""]
 
@@ -59,7 +59,7 @@ class Problem(eqx.Module):
         A background hides the curvature of empty lines, and so allows longer steps there.
         """
         share = self.model.total_background().astype(image.dtype) / jnp.maximum(self.total_counts, 1)
-        return image + self.level * (0.05 + jnp.minimum(share, 1))
+        return image + self.level * (0.05 + 1.5 * jnp.minimum(share, 1))
 
     def signature(self) -> Float[Array, " 4"]:
         """A few numbers that tell this problem from another."""
@@ -76,9 +76,10 @@ class Problem(eqx.Module):
 
     def differentiable(self, solution: Image, trusted: Array) -> Image:
         """The solution, with the derivatives that keep the gradient at 0 in the voxels that are not empty."""
-        scale = preconditioner(self.reach(solution), self.sensitivity, self.prior.curvature(solution))
+        fixed = constant(self)
+        scale = preconditioner(fixed.reach(solution), fixed.sensitivity, fixed.prior.curvature(solution))
         # Not every method reaches 0 exactly, so a voxel that one more step would empty counts as empty.
-        free = trusted & (solution > 0) & (solution + scale * self.gradient(solution) > 0)
+        free = trusted & (solution > 0) & (solution + scale * fixed.gradient(solution) > 0)
         return with_implicit_derivatives(solution, lambda x: -self.gradient(x), jnp.where(free, scale, 0))
 
 

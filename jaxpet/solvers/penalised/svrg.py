@@ -14,11 +14,12 @@ from jaxpet.solvers.penalised.problem import Fit, Problem, Scalar, preconditione
 from jaxpet.solvers.penalised.subsets import Images, SubsetMethod, safe_sensitivity, sweep
 
 # How many steps the momentum remembers, in the first pass and later.
-_FIRST_MEMORY = 3.3
+_FIRST_MEMORY = 6.0
 _MEMORY = 10.0
 # Of the total counts. An objective that falls by more than this is not worth going on from.
 _RUINOUS_LOSS = 0.01
-_LEAST_CAUTION, _MOST_CAUTION = 1e-4, 1.0
+# The pace multiplies the memory, and below 1 the step too.
+_LEAST_PACE, _MOST_PACE = 1e-4, 2.0
 
 
 class _State(NamedTuple):
@@ -34,7 +35,7 @@ class _State(NamedTuple):
     anchor: Image
     anchor_gradient: Image
     anchor_objective: Scalar
-    caution: Scalar
+    pace: Scalar
     updates_left: Int[Array, ""]
 
 
@@ -65,14 +66,14 @@ class SVRG(SubsetMethod):
         prior, count, dtype = problem.prior, len(state.corrections), state.image.dtype
         moving = state.updates_left > 0
         any_moving = loop.any_replicate(moving)
-        memory = jnp.maximum(1, state.caution * jnp.where(number == 0, _FIRST_MEMORY, _MEMORY))
+        memory = jnp.maximum(1, state.pace * jnp.where(number == 0, _FIRST_MEMORY, _MEMORY))
         momentum = jnp.where(moving, 1 - 1 / memory, 0)
         steadiness = _steadiness(problem, count)
-        step = self.step.astype(dtype) * jnp.minimum(1, state.caution)
+        step = self.step.astype(dtype) * jnp.minimum(1, state.pace)
         scale = step * preconditioner(
             steadiness * problem.reach(state.image), state.safe_sensitivity, prior.curvature(state.image)
         )
-        limit = jnp.sqrt(jnp.minimum(1, state.caution) * steadiness)
+        limit = jnp.sqrt(jnp.minimum(1, state.pace) * steadiness)
         full_gradient = state.corrections.sum(axis=0) - problem.sensitivity
 
         def ahead(image: Image, velocity: Image) -> Image:
@@ -100,9 +101,8 @@ class SVRG(SubsetMethod):
             problem, count, number, state[:3], lambda carry: ahead(*carry[:2]), update
         )
         state = _State(image, velocity, corrections, *state[3:])._replace(updates_left=state.updates_left - 1)
-        return jax.lax.cond(
-            moving, lambda: state, lambda: _anchored(problem, state, fit.objective, number)
-        ), fit
+        new = jax.lax.cond(moving, lambda: state, lambda: _anchored(problem, state, fit.objective, number))
+        return new, fit
 
 
 def _steadiness(problem: Problem, count: int) -> Scalar:
@@ -133,6 +133,6 @@ def _anchored(problem: Problem, state: _State, objective: Scalar, number: Int[Ar
         anchor=image,
         anchor_gradient=jnp.where(ruined, 0, gradient),
         anchor_objective=jnp.where(ruined, -jnp.inf, objective),
-        caution=jnp.clip(state.caution * factor.astype(objective.dtype), _LEAST_CAUTION, _MOST_CAUTION),
+        pace=jnp.clip(state.pace * factor.astype(objective.dtype), _LEAST_PACE, _MOST_PACE),
         updates_left=jnp.where(ruined, 0, updates).astype(jnp.int32),
     )
