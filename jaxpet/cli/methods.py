@@ -11,7 +11,7 @@ from jaxpet.cli.options import Algorithm, Reconstruct
 from jaxpet.geometry import ImageGrid
 from jaxpet.models import EmissionModel, Model
 
-_BETA, _MAP_PASSES = 0.002, 10
+_BETA, _MAP_PASSES = 0.01, 10
 # The PETRIC challenge's rounding of the prior's corner, as a share of the start image's maximum.
 _EPSILON = 1e-3
 

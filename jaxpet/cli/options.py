@@ -148,9 +148,9 @@ class Reconstruct:
     iterations: Annotated[
         int | None, _option("N", "Passes over the data. By default 40 updates, or 10 passes for map.", min=1)
     ] = None
-    beta: Annotated[
-        float | None, _option("WEIGHT", "For map: more is smoother. By default 0.002.", min=0)
-    ] = None
+    beta: Annotated[float | None, _option("WEIGHT", "For map: more is smoother. By default 0.01.", min=0)] = (
+        None
+    )
     smooth_mm: Annotated[str | None, _option("Z,Y,X", "FWHM of a Gaussian filter on the result.")] = None
 
     def refuse(self, reason: str, *names: str) -> None:
