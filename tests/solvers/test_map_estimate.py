@@ -96,6 +96,18 @@ def test_list_mode_from_an_empty_start():
     np.testing.assert_allclose(result.image, OPTIMUM, atol=1e-3)
 
 
+def test_sparse_counts_without_background_never_flare_up():
+    grid = jp.ImageGrid((48, 48), 5.0)
+    lines, phantom = jp.projector(jp.ParallelBeam(72, 52, 5.0), grid), jp.phantoms.brain(grid)
+    model = jp.EmissionModel(lines, jp.attenuation_factors(lines, phantom.mu))
+    model = model.with_total_counts(1e4, phantom.activity)
+    counts = model.sample(jax.random.key(0), phantom.activity)
+    prior = jp.priors.RelativeDifference(grid, 0.01 * model.sensitivity().mean(), epsilon=0.01)
+    result = jp.map_estimate(model, counts, prior, 100, method=SVRG(24), record=lambda it: it.image)
+    errors = np.linalg.norm(result.history - result.image[None], axis=(1, 2)) / np.linalg.norm(result.image)
+    assert errors[6:].max() < 0.2
+
+
 def test_too_long_a_step_is_taken_back():
     result = jp.map_estimate(MODEL, COUNTS, PRIOR, PASSES, method=SVRG(step=20.0))
     assert result.status == jp.Status.OK

@@ -24,7 +24,7 @@ class BSREM(SubsetMethod):
     Its preconditioner is that of `SVRG`, which allows for the prior, so a strong prior needs no shorter step.
 
     Args:
-        subsets: How many subsets of the views or events to take. By default about 24.
+        subsets: How many subsets of the views or events to take. By default up to 24.
         step: The first step. 1 is about that of OSEM.
         decay: How fast the step shrinks. With 0 the run ends in a cycle, as OSEM does.
     """

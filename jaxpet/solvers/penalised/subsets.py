@@ -21,7 +21,7 @@ Carry = TypeVar("Carry")
 Images = Float[Array, "subset ..."]
 
 _SUBSETS = 24
-_FEWEST_VIEWS = 3
+_FEWEST_VIEWS = 6
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -36,7 +36,7 @@ class SubsetMethod(Method):
             raise ValueError("`step` must be positive. 1 is about the step of EM.")
 
     def count(self, model: Model) -> int:
-        """The number of subsets: by default about 24, with the least padding."""
+        """The number of subsets: by default up to 24, of 6 views or more, with little padding."""
         views = model.views
         if self.subsets is None:
             most = max(1, min(_SUBSETS, views // _FEWEST_VIEWS))

@@ -48,7 +48,7 @@ class SVRG(SubsetMethod):
 
     Args:
         subsets: How many subsets of the views or events to take, each of which stores an image. By default
-            about 24.
+            up to 24.
         step: A factor on the step.
     """
 
@@ -74,6 +74,8 @@ class SVRG(SubsetMethod):
             steadiness * problem.reach(state.image), state.safe_sensitivity, prior.curvature(state.image)
         )
         limit = jnp.sqrt(jnp.minimum(1, state.pace) * steadiness)
+        # A line with counts but almost no mean at the anchor would drive its voxels up at every step.
+        most_rise = jnp.where(number == 0, jnp.inf, max(0.25, 2 / count) * problem.reach(state.anchor))
         full_gradient = state.corrections.sum(axis=0) - problem.sensitivity
 
         def ahead(image: Image, velocity: Image) -> Image:
@@ -88,9 +90,8 @@ class SVRG(SubsetMethod):
                     full_gradient + count * (correction - stored) - prior.gradient(ahead(image, velocity))
                 )
                 # The likelihood's curvature changes with the image, so one step may only halve or double it.
-                change = jnp.clip(
-                    momentum * velocity + scale * gradient, -limit * image / 2, limit * problem.reach(image)
-                )
+                low, high = -image / 2, jnp.minimum(problem.reach(image), most_rise)
+                change = jnp.clip(momentum * velocity + scale * gradient, limit * low, limit * high)
                 new = problem.feasible(image + change)
                 return jnp.where(moving, new, image), jnp.where(moving, change, velocity)
 
