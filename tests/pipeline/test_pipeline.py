@@ -1,0 +1,83 @@
+import functools
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import jaxpet as jp
+from jaxpet import physics
+from jaxpet.pipeline import ScatterScaleWarning, corrected_model, estimate_scatter
+
+SCANNER = jp.Scanner.cylinder(radius_mm=300, crystals_per_ring=96, rings=3, ring_spacing_mm=40)
+GEOMETRY = jp.SinogramGeometry(SCANNER, radial_bins=41, span=3, mash=2, max_ring_difference=1)
+GRID = jp.ImageGrid((5, 15, 15), 20.0)
+CALIBRATION = physics.Calibration(1e-4, duration_s=60.0, half_life_s=122.0, start_s=30.0)
+
+
+@pytest.fixture(scope="module")
+def scan():
+    _, y, x = np.ix_(*GRID.axes_mm())
+    radius = np.broadcast_to(np.hypot(y, x - 10), GRID.shape)
+    activity, mu = np.float32(5000) * (radius < 100), np.float32(0.0096) * (radius < 100)
+    crystals = np.random.default_rng(0).uniform(0.7, 1.3, (3, 96))
+    projector, pairs = jp.projector(GEOMETRY, GRID), physics.pairs_per_bin(GEOMETRY, crystals)
+    normalisation = CALIBRATION.counts_per_unit * pairs
+    trues = normalisation * jp.attenuation_factors(projector, mu) * projector(activity)
+    scatter, randoms = normalisation * physics.simulate_scatter(activity, mu, GRID, GEOMETRY), 100 * pairs
+    estimate = functools.partial(
+        estimate_scatter, geometry=GEOMETRY, grid=GRID, mu=mu, normalisation=normalisation, randoms=randoms
+    )
+    return types.SimpleNamespace(**locals())
+
+
+def test_all_corrections_give_the_concentration(scan):
+    prompts = np.random.default_rng(1).poisson(scan.trues + 1.3 * scan.scatter + scan.randoms)
+    model = corrected_model(
+        prompts,
+        GEOMETRY,
+        GRID,
+        mu=scan.mu,
+        efficiencies=scan.crystals,
+        delayed=np.random.default_rng(2).poisson(scan.randoms),
+        calibration=CALIBRATION,
+        scatter=physics.EnergyWindow(),
+    )
+    image = jp.osem(model, prompts, subsets=4, iterations=10).image
+    assert scan.scatter.sum() > 0.15 * scan.trues.sum()
+    assert image[scan.radius < 70].mean() == pytest.approx(5000, rel=0.02)
+
+
+@pytest.mark.parametrize(("excess", "tail_fit"), [(1.4, True), (1.0, False)])
+def test_the_loop_finds_the_scatter(scan, excess, tail_fit):
+    scatter = excess * scan.scatter
+    found = scan.estimate(scan.trues + scatter + scan.randoms, tail_fit=tail_fit)
+    assert np.linalg.norm(found.scatter - scatter) < 0.03 * np.linalg.norm(scatter)
+    np.testing.assert_allclose(found.scale, excess, rtol=0.03)
+    assert found.fraction == pytest.approx(float(scatter.sum() / (scan.trues + scatter).sum()), rel=0.03)
+
+
+def test_randoms_that_were_left_out_give_a_warning(scan):
+    with pytest.warns(ScatterScaleWarning, match="Check the randoms"):
+        scan.estimate(scan.trues + scan.scatter + 30 * scan.randoms)
+
+
+def test_the_loop_traces_under_grad(scan):
+    gradient = jax.grad(lambda prompts, mu: scan.estimate(prompts, mu=mu, rounds=1).fraction, (0, 1))
+    shapes = [part.shape for part in jax.eval_shape(gradient, scan.trues, scan.mu)]
+    assert shapes == [GEOMETRY.shape, GRID.shape]
+
+
+def test_by_default_the_factors_count_the_pairs():
+    prompts = np.ones(GEOMETRY.shape)
+    np.testing.assert_array_equal(corrected_model(prompts, GEOMETRY, GRID).factors[:2, 0, 0], [2, 4])
+
+
+def test_contradictions_are_named():
+    prompts = np.ones(GEOMETRY.shape)
+    with pytest.raises(ValueError, match="not both"):
+        corrected_model(prompts, GEOMETRY, GRID, delayed=prompts, randoms=1.0)
+    with pytest.raises(ValueError, match="need an attenuation map"):
+        corrected_model(prompts, GEOMETRY, GRID, scatter=physics.EnergyWindow())
+    with pytest.raises(TypeError, match="EnergyWindow"):
+        corrected_model(prompts, GEOMETRY, GRID, scatter=True)
