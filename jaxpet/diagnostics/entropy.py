@@ -1,5 +1,6 @@
 """Gelman's four comparisons, for one image, along EM's iterates and along the maximum-entropy frontier."""
 
+import warnings
 from typing import NamedTuple
 
 import equinox as eqx
@@ -7,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxpet._checks import as_float, check_nonnegative, check_shape
+from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced
 from jaxpet.models import EmissionModel
-from jaxpet.solvers import Iterate, maxent, mlem
+from jaxpet.solvers import Iterate, MaxEntWarning, maxent, mlem
 from jaxpet.solvers.em import Image
 from jaxpet.solvers.maximum_entropy import Problem, relative_entropy
 
@@ -107,20 +108,18 @@ def maxent_frontier(
 ) -> Frontier:
     """The most entropy that any image has at each of these deviances. EM's path cannot cross it."""
     bounds = jnp.asarray(deviances, float)
-    if bounds.ndim != 1:
-        raise ValueError(f"`deviances` has shape {bounds.shape}. Give a list of bounds.")
+    if bounds.ndim != 1 or bounds.size == 0:
+        raise ValueError(f"`deviances` has shape {bounds.shape}. Give a list of one or more bounds.")
     check_nonnegative("deviances", bounds, "Give finite bounds of at least 0.")
     comparer = _Comparer.of(Problem.of(model, counts, 0.0, measure), truth)
-    return _frontier(comparer, jnp.asarray(counts), bounds)
-
-
-@eqx.filter_jit
-def _frontier(comparer: _Comparer, counts: Array, bounds: Float[Array, " bound"]) -> Frontier:
-    model = comparer.problem.model
 
     def at(bound: Float[Array, ""]) -> Frontier:
-        result = maxent(model, counts, bound, comparer.problem.measure)
+        result = maxent(model, counts, bound, comparer.problem.measure, progress=False)
         return Frontier(comparer.compare(result.image, model.mean(result.image)), result.status)
 
     # One bound at a time: the tightest takes far longer than the others, and memory stays that of one run.
-    return jax.lax.map(at, bounds)
+    if is_traced(comparer, bounds):
+        return jax.lax.map(at, bounds)
+    # Eager runs compile only the stages that they need. Their statuses stand in for the warnings.
+    with warnings.catch_warnings(action="ignore", category=MaxEntWarning):
+        return jax.tree.map(lambda *entries: jnp.stack(entries), *map(at, bounds))

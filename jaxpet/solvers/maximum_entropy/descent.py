@@ -76,7 +76,7 @@ def lbfgs(problem: Problem, verdict: Count, pairs: Count, budget: Budget) -> Run
 
     import optax  # Slow to import.
 
-    optimiser = optax.scale_by_lbfgs(_MEMORY)
+    optimiser: Any = optax.scale_by_lbfgs(_MEMORY)
 
     def propose(here: Position, memory: Any, along: Scalar, _: Flag, __: Count) -> tuple[Bins, Any, Count]:
         # Optax has no preconditioner, so it is shown each step in variables that make the diagonal uniform.

@@ -179,7 +179,7 @@ class Point(NamedTuple):
     @staticmethod
     def of(problem: Problem, mean: Bins, multiplier: ArrayLike) -> "Point":
         """The point that belongs to these expected counts and this multiplier of the Lagrangian."""
-        multiplier = multiplier * problem.unit
+        multiplier = problem.unit * multiplier
         v = multiplier * problem.noise.score(mean)
         return Point(v, multiplier, problem.backproject(v))
 
@@ -192,7 +192,7 @@ def dual(problem: Problem, point: Point, weight: ArrayLike = 0.0) -> Scalar:
     """
     top = jax.lax.stop_gradient(jnp.where(problem.measure > 0, point.b, -jnp.inf).max())
     terms = problem.measure * jnp.exp(jnp.where(problem.measure > 0, point.b - top, 0))
-    return weight * problem.noise.margin(point.v, point.multiplier) - top - jnp.log(terms.sum())
+    return problem.noise.margin(point.v, point.multiplier) * weight - top - jnp.log(terms.sum())
 
 
 def on_edge(problem: Problem, point: Point) -> tuple[Point, Scalar]:
