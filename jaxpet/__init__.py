@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from jaxpet import priors
 from jaxpet.geometry import TOF, ImageGrid, Lines, ParallelBeam, Scanner, SinogramGeometry, scanners
-from jaxpet.models import EmissionModel, ListModeModel, deviance, log_likelihood
+from jaxpet.models import EmissionModel, ListModeModel, deviance, log_likelihood, shard
 from jaxpet.operators import LinearOperator, MatrixOperator
 from jaxpet.physics import GaussianBlur, RigidMotion, attenuation_factors
 from jaxpet.projectors import projector
@@ -21,6 +21,7 @@ from jaxpet.solvers import (
     mlem,
     osem,
     stopping,
+    streamed_osem,
 )
 
 if TYPE_CHECKING:
@@ -61,7 +62,9 @@ __all__ = [
     "priors",
     "projector",
     "scanners",
+    "shard",
     "stopping",
+    "streamed_osem",
     "uncertainty",
 ]
 

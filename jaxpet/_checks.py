@@ -55,6 +55,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_sharded(values: Any) -> bool:
+    """Whether this is a concrete array of which devices hold different parts."""
+    return isinstance(values, jax.Array) and not is_traced(values) and not values.is_fully_replicated
+
+
 def check_array(name: str, values: Any) -> None:
     """Raise for `None`, and for a phantom, a result or a file in place of the array that it holds."""
     if values is None:
@@ -113,6 +118,12 @@ def check_nonnegative(name: str, values: ArrayLike, remedy: str) -> None:
     if is_traced(values):
         return
     check_array(name, values)
+    if is_sharded(values):
+        # No process need hold all of it, and all must reach the same verdict.
+        with jax.ensure_compile_time_eval():
+            if not all_nonnegative(values):
+                raise ValueError(f"`{name}` has negative, NaN or infinite entries. {remedy}")
+        return
     array = np.asarray(values)
     # Two reductions, with no temporary the size of a sinogram. NaN fails both comparisons.
     if array.size == 0 or (array.min() >= 0 and array.max() < math.inf):

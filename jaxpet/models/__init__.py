@@ -5,5 +5,6 @@ from jaxpet.models.emission import EmissionModel
 from jaxpet.models.likelihood import deviance, log_likelihood
 from jaxpet.models.listmode import ListModeModel
 from jaxpet.models.poisson import sample_poisson
+from jaxpet.models.sharding import shard
 
-__all__ = ["EmissionModel", "ListModeModel", "Model", "deviance", "log_likelihood", "sample_poisson"]
+__all__ = ["EmissionModel", "ListModeModel", "Model", "deviance", "log_likelihood", "sample_poisson", "shard"]

@@ -2,14 +2,14 @@
 
 import abc
 import math
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape
+from jaxpet._checks import all_nonnegative, as_array, as_float, check_nonnegative, check_shape
 from jaxpet.operators import LinearOperator
 
 
@@ -64,6 +64,25 @@ class Model(eqx.Module):
         """The length of the data axis that subsets split."""
         return self.operator.out_shape[self.operator.view_axis]
 
+    @property
+    def data_shape(self) -> tuple[int, ...]:
+        """The shape of the counts as they were measured."""
+        return self.operator.out_shape
+
+    def place(self, data: Any) -> Array:
+        """Counts, or other values for each bin, in the operator's layout. Only `shard` makes that differ."""
+        return as_array(data)
+
+    def placed_counts(self, counts: ArrayLike, name: str = "counts") -> Array:
+        """`place`, for an array that must have a value for each bin."""
+        is_placed = hasattr(counts, "shape") and np.shape(counts) == self.operator.out_shape
+        check_shape(name, counts, self.operator.out_shape if is_placed else self.data_shape)
+        return self.place(counts)
+
+    def collect(self, data: Array) -> Array:
+        """The inverse of `place`."""
+        return data
+
     def subset(self, index: int | Int[Array, ""], count: int) -> Self:
         """The model of views `index::count`, where `index` may be traced.
 
@@ -105,8 +124,7 @@ def checked_operator(operator: LinearOperator) -> LinearOperator:
     return operator
 
 
-def per_bin(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Float[Array, "..."]:
-    """Check factors or a background, and keep them as small as they were given."""
+def check_broadcasts(name: str, values: ArrayLike, shape: tuple[int, ...]) -> None:
     given = jnp.shape(values)
     if len(given) > len(shape) or any(
         n not in (1, m) for n, m in zip(given[::-1], shape[::-1], strict=False)
@@ -115,6 +133,11 @@ def per_bin(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Float[Array
             f"`{name}` has shape {given}, which does not broadcast to the data's shape {shape}. "
             "Give one number, or an array from the same geometry."
         )
+
+
+def per_bin(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Float[Array, "..."]:
+    """Check factors or a background, and keep them as small as they were given."""
+    check_broadcasts(name, values, shape)
     check_nonnegative(name, values, "Give finite values of at least 0; a dead bin has a factor of 0.")
     return jnp.asarray(values, float) if isinstance(values, int | float) else as_float(values)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxpet._checks import check_nonnegative, check_shape, is_traced
+from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced
 from jaxpet.models.base import Model, per_bin
 from jaxpet.models.likelihood import log_likelihood
 from jaxpet.models.poisson import check_key, sample_poisson
@@ -38,12 +38,12 @@ class EmissionModel(Model):
         self.background = per_bin("background", background, operator.out_shape)
 
     def sensitivity(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "..."]:
-        return self.backproject(jnp.ones(self.operator.out_shape, dtype))
+        return _sensitivity(self.operator, self.factors, dtype)
 
     def log_likelihood(
         self, counts: ArrayLike, image: ArrayLike, mean: Float[Array, "..."] | None = None
     ) -> Float[Array, ""]:
-        return log_likelihood(counts, self.mean(image) if mean is None else mean)
+        return log_likelihood(self.placed_counts(counts), self.mean(image) if mean is None else mean)
 
     def total_background(self) -> Float[Array, ""]:
         return self.background.sum() * (math.prod(self.operator.out_shape) / max(1, self.background.size))
@@ -77,8 +77,8 @@ class EmissionModel(Model):
                 f"`background_fraction` must be at least 0 and below 1, not {background_fraction}."
             )
         else:
-            shape = jnp.where(background > 0, shape, 1)
-            background = jnp.where(background > 0, background, float(math.prod(self.operator.out_shape)))
+            shape = jnp.where(background > 0, shape, self.place(jnp.ones((), shape.dtype)))
+            background = jnp.where(background > 0, background, float(math.prod(self.data_shape)))
             factor_scale = total * (1 - background_fraction) / trues
             background_scale = total * background_fraction / background
         scaled = (
@@ -86,3 +86,10 @@ class EmissionModel(Model):
             shape.astype(trues.dtype) * background_scale,
         )
         return eqx.tree_at(lambda model: (model.factors, model.background), self, scaled)
+
+
+@eqx.filter_jit
+def _sensitivity(operator: LinearOperator, factors: Array, dtype: DTypeLike) -> Float[Array, "..."]:
+    return operator.apply_adjoint_to_broadcast(
+        as_float(jnp.array(factors, dtype, ndmin=len(operator.out_shape)))
+    )

@@ -77,7 +77,7 @@ class ListModeModel(Model):
         A list has no perfect fit to count from, so this is as large as the list is long, and float32 resolves
         about 1e-7 of that. `stopping.duality_gap` does not depend on it.
         """
-        check_shape("counts", counts, self.operator.out_shape)
+        counts = self.placed_counts(counts)
         mean = self.mean(image) if mean is None else mean
         logs = jnp.asarray(counts).astype(mean.dtype) * jnp.log(floored(mean))
         trues = self.sensitivity(mean.dtype) * jnp.asarray(image).astype(mean.dtype)

@@ -52,8 +52,8 @@ class LearnedPrimalDual(Unrolled):
         network: NetworkMaker = ConvNet,
         dual_network: NetworkMaker | None = None,
         memory: int = 3,
-        start_iterations: int = 4,
-        start_subsets: int = 16,
+        start_iterations: int = 6,
+        start_subsets: int = 24,
         key: PRNGKeyArray,
     ) -> None:
         def stage(key: PRNGKeyArray) -> Networks:
@@ -66,7 +66,7 @@ class LearnedPrimalDual(Unrolled):
         super().__init__(ndim, iterations, memory, start_iterations, start_subsets, stage, key)
 
     def blank_memory(self, start: Start) -> Memories:
-        counts = start.iterate.counts
+        counts = start.iterate.model.collect(start.iterate.counts)
         if counts.ndim < 2:
             raise ValueError(
                 f"`LearnedPrimalDual` convolves sinograms, but the data have shape {counts.shape}. "
@@ -81,12 +81,15 @@ class LearnedPrimalDual(Unrolled):
     def step(self, stage: Networks, start: Start, image: Image, memory: Memories) -> tuple[Image, Memories]:
         iterate = start.at(image)
         unit = typical(iterate.mean, iterate.mean)
-        mean = relative(iterate.mean, unit)
-        residual = (relative(iterate.counts, unit) - mean) / (mean + _FLOOR)
+        # The network must not see a sharded model's padding.
+        counts, mean = (
+            relative(iterate.model.collect(bins), unit) for bins in (iterate.counts, iterate.mean)
+        )
+        residual = (counts - mean) / (mean + _FLOOR)
         correction, dual_memory = jax.vmap(functools.partial(evaluate, stage.dual))(
             [_sinograms(residual), _sinograms(mean)], memory.dual
         )
-        dual = residual + correction.reshape(residual.shape)
+        dual = iterate.model.place(residual + correction.reshape(residual.shape))
 
         update = image * relative(iterate.model.backproject(dual), iterate.sensitivity)
         inputs = [image, start.image - image, UPDATE_GAIN * update]

@@ -44,6 +44,10 @@ class LinearOperator(eqx.Module):
         """The adjoint, on a float array of `out_shape`."""
         return jax.linear_transpose(self.apply, jnp.zeros_like(y, shape=self.in_shape))(y)[0]
 
+    def apply_adjoint_to_broadcast(self, y: Float[Array, "..."]) -> Float[Array, "..."]:
+        """The adjoint, on an array with 1 for some of the lengths in `out_shape`. That may cost less."""
+        return self.apply_adjoint(jnp.broadcast_to(y, self.out_shape))
+
     def __call__(self, x: ArrayLike) -> Float[Array, "..."]:
         check_shape("the operator's input", x, self.in_shape)
         return _apply(self, as_float(x))
@@ -151,6 +155,9 @@ class Composed(LinearOperator):
 
     def apply_adjoint(self, y: Float[Array, "..."]) -> Float[Array, "..."]:
         return self.inner.apply_adjoint(self.outer.apply_adjoint(y))
+
+    def apply_adjoint_to_broadcast(self, y: Float[Array, "..."]) -> Float[Array, "..."]:
+        return self.inner.apply_adjoint(self.outer.apply_adjoint_to_broadcast(y))
 
     @property
     def view_axis(self) -> int:

@@ -5,6 +5,7 @@ and `custom_vmap` no reverse mode; a primitive has them all.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
 
@@ -39,10 +41,15 @@ def apply_kernels(
     """Apply one of the kernels, with every vmap axis of `x` folded into its batch axis."""
     leaves, tree = jax.tree.flatten(tables)
     leaves = [leaf.astype(x.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf for leaf in leaves]
-    shapes = (x.shape, out_shape)
-    return _linear.bind(x[..., None], *leaves, kernels=kernels, tree=tree, shapes=shapes, adjoint=adjoint)[
-        ..., 0
-    ]
+    operands, shapes = _varying_alike(x[..., None], *leaves), (x.shape, out_shape)
+    return _linear.bind(*operands, kernels=kernels, tree=tree, shapes=shapes, adjoint=adjoint)[..., 0]
+
+
+def _varying_alike(*operands: Array) -> list[Array]:
+    """Under `shard_map`, mark each operand as differing between devices wherever another one does."""
+    own = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
+    missing = [tuple(frozenset().union(*own) - axes) for axes in own]
+    return [jax.lax.pcast(a, m, to="varying") if m else a for a, m in zip(operands, missing, strict=True)]
 
 
 def _run(x: Array, *leaves: Array, kernels: Kernels, tree: Any, shapes: Any, adjoint: bool) -> Array:
@@ -52,7 +59,32 @@ def _run(x: Array, *leaves: Array, kernels: Kernels, tree: Any, shapes: Any, adj
 
 
 def _abstract(x: Any, *_: Any, shapes: Any, **__: Any) -> Any:
-    return ShapedArray((*shapes[1], x.shape[-1]), x.dtype)
+    spec = PartitionSpec(*(None for _ in shapes[1]), x.sharding.spec[-1])
+    return x.update(shape=(*shapes[1], x.shape[-1]), sharding=x.sharding.update(spec=spec), weak_type=False)
+
+
+def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+    """Compile the kernels as plain arithmetic that knows of no mesh, in a form that shards by batch."""
+    parts = math.gcd(_devices_left(context.module_context.axis_context), context.avals_in[0].shape[-1])
+
+    def run(x: Array, *leaves: Array) -> Array:
+        if parts == 1:
+            return _run(x, *leaves, **params)
+        # Kernels merge the batch with other axes, and the compiler would have to gather it to do that.
+        split = x.reshape(*x.shape[:-1], parts, x.shape[-1] // parts)
+        y = jax.vmap(lambda part: _run(part, *leaves, **params), in_axes=-2, out_axes=-2)(split)
+        return jax.lax.collapse(y, y.ndim - 2)
+
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        plain = [ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
+        return mlir.lower_fun(run, multiple_results=False)(context.replace(avals_in=plain), *operands)
+
+
+def _devices_left(axes: Any) -> int:
+    """How many devices the compiler may still spread an operation over."""
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return math.prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return axes.num_devices
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
@@ -95,7 +127,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any)
 _linear = Primitive("jaxpet_linear")
 _linear.def_impl(jax.jit(_run, static_argnames=("kernels", "tree", "shapes", "adjoint")))
 _linear.def_abstract_eval(_abstract)
-mlir.register_lowering(_linear, mlir.lower_fun(_run, multiple_results=False))
+mlir.register_lowering(_linear, _lower)
 ad.primitive_jvps[_linear] = _jvp
 ad.primitive_transposes[_linear] = _transpose
 batching.primitive_batchers[_linear] = _batch

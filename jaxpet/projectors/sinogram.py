@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpet.geometry import ImageGrid
+from jaxpet.geometry import TOF, ImageGrid
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.operators.base import LinearOperator, Shape
 from jaxpet.operators.primitive import apply_kernels
@@ -59,6 +59,15 @@ class SinogramProjector(LinearOperator):
                 exact.transpose(1, 3, 0, 2), unique_indices=True
             )
         return jnp.pad(y, ((0, 0), (0, 0), (0, 0), self.margins)).reshape(self.out_shape)
+
+    def apply_adjoint_to_broadcast(self, y: Float[Array, "..."]) -> Float[Array, "..."]:
+        if (nodes := self.tables.nodes) is None or self.steep is not None or len(y) > 1:
+            return super().apply_adjoint_to_broadcast(y)
+        # Equal values in all time-of-flight bins act as one bin of their total width.
+        wide = TOF(1, nodes.tof.bins * nodes.tof.bin_mm, nodes.tof.fwhm_mm)
+        tables = self.tables._replace(nodes=dataclasses.replace(nodes, tof=wide))
+        merged = dataclasses.replace(self, tables=tables, leading_shape=(1, *self.leading_shape[1:]))
+        return merged.apply_adjoint(jnp.broadcast_to(y, merged.out_shape))
 
     def take_views(self, views: Int[Array, " view"]) -> "SinogramProjector":
         lines = jax.tree.map(lambda values: jnp.take(values, views, axis=0, mode="clip"), self.tables.lines)

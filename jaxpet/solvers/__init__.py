@@ -14,6 +14,7 @@ from jaxpet.solvers.penalised import (
     map_estimate,
 )
 from jaxpet.solvers.result import Reconstruction, Status, UnexplainedCountsWarning
+from jaxpet.solvers.streaming import streamed_osem
 
 __all__ = [
     "BSREM",
@@ -36,4 +37,5 @@ __all__ = [
     "mlaa",
     "mlem",
     "osem",
+    "streamed_osem",
 ]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jaxpet._checks import as_float, check_shape, is_traced, whole_number
+from jaxpet._checks import as_float, check_shape, is_sharded, is_traced, whole_number
 from jaxpet.models import Model
 from jaxpet.models.likelihood import count_ratio
 from jaxpet.solvers import loop
@@ -78,7 +78,7 @@ def check_start_can_move(counts: Array, init: Image | None) -> None:
         init is not None
         and not is_traced(counts, init)
         and not np.any(np.asarray(init))
-        and np.any(np.asarray(counts))
+        and (is_sharded(counts) or np.any(np.asarray(counts)))
     ):
         raise ValueError(
             "`init` is 0 everywhere, and EM never leaves 0. Start from ones, or leave `init` out."

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced
+from jaxpet._checks import as_float, check_nonnegative, is_traced
 from jaxpet.geometry import ImageGrid, ParallelBeam, SinogramGeometry
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.models import EmissionModel
@@ -61,8 +61,7 @@ def fbp(
         >>> image = fbp(model, counts, geometry, grid, window="hann").image
     """
     _check_arguments(model, geometry, grid)
-    check_shape("counts", counts, geometry.shape)
-    counts = jnp.asarray(counts)
+    counts = model.placed_counts(counts)
     if jnp.issubdtype(counts.dtype, jnp.inexact):
         check_nonnegative("counts", jnp.abs(as_float(counts)), "Give a dead bin 0 counts and a factor of 0.")
     rebinning = Rebinning.of(geometry, grid, max_ring_difference)
@@ -84,10 +83,10 @@ def _check_arguments(
             "`fbp` takes an EmissionModel, counts, a ParallelBeam or SinogramGeometry, and an ImageGrid, "
             f"but it got {', '.join(type(value).__name__ for value, _ in kinds)}. Bin list-mode events first."
         )
-    if geometry.shape != model.operator.out_shape:
+    if geometry.shape != model.data_shape:
         raise ValueError(
             f"`geometry` has shape {geometry.shape}, but the model's data have shape "
-            f"{model.operator.out_shape}. Pass the geometry that its projector was made from."
+            f"{model.data_shape}. Pass the geometry that its projector was made from."
         )
     if grid.ndim != (needed := 2 if isinstance(geometry, ParallelBeam) else 3):
         raise ValueError(
@@ -128,7 +127,7 @@ def _fbp(
     rebinning, response = rebinning.astype(dtype), response.astype(dtype)
     factors, background = (loop.usable(values, dtype) for values in (model.factors, model.background))
     data = jnp.where(jnp.isfinite(counts), counts.astype(dtype), 0)
-    scan = (_with_four_axes(values, grid.ndim) for values in (data, factors, background))
+    scan = (_with_four_axes(model.collect(values), grid.ndim) for values in (data, factors, background))
     sinograms = rebinning(*scan) / jnp.asarray(_scale(model.operator), dtype)
 
     # One more bin at each end, for the voxels at the rim.

@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from jaxpet._checks import (
     all_nonnegative,
-    as_array,
     as_float,
     check_nonnegative,
     check_shape,
     is_nonnegative,
+    is_sharded,
     is_traced,
     whole_number,
 )
@@ -38,10 +38,10 @@ def checked_counts(model: Model, counts: ArrayLike) -> Array:
     """Check counts against the model. Integers stay as they are: they may be far smaller than floats."""
     if not isinstance(model, Model):
         raise TypeError(f"`model` is a {type(model).__name__}, not a model. Use `EmissionModel(operator)`.")
-    check_shape("counts", counts, model.operator.out_shape)
+    placed = model.placed_counts(counts)
     remedy = "Pass the raw prompts, and give randoms and scatter to the model as `background`."
-    check_nonnegative("counts", counts, remedy)
-    return as_array(counts)
+    check_nonnegative("counts", placed if is_sharded(placed) else counts, remedy)
+    return placed
 
 
 def checked_start(model: Model, init: ArrayLike | Reconstruction | None) -> Float[Array, "..."] | None:

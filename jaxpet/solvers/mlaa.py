@@ -19,6 +19,7 @@ from jaxpet._checks import (
 )
 from jaxpet.models import EmissionModel, log_likelihood
 from jaxpet.models.likelihood import count_ratio
+from jaxpet.models.sharding import sharded_like
 from jaxpet.operators import LinearOperator
 from jaxpet.phantoms.phantom import WATER_MU
 from jaxpet.solvers import loop
@@ -96,7 +97,7 @@ def mlaa(
     if subsets is None:
         subsets = max(1, min(_DEFAULT_SUBSETS, model.views // _FEWEST_VIEWS))
     subsets, iterations = loop.checked_subsets(model, subsets), whole_number("iterations", iterations, 0)
-    inputs = (model, counts, EmissionModel(projector), known, start, init_mu)
+    inputs = (model, counts, sharded_like(EmissionModel(projector), model), known, start, init_mu)
     with loop.progress_bar("MLAA", subsets * iterations, counts.size * iterations, progress, inputs) as bar:
         result = _mlaa(*inputs, subsets, iterations, bar)
     return loop.reported(loop.resumed(result, init))
@@ -107,7 +108,7 @@ def _check_operators(model: EmissionModel, projector: LinearOperator) -> None:
         raise TypeError(f"`model` is a {type(model).__name__}. Bin the events, and use an `EmissionModel`.")
     if not isinstance(projector, LinearOperator):
         raise TypeError(f"`projector` is a {type(projector).__name__}. Use `projector(geometry, grid)`.")
-    data, lines = model.operator.out_shape, projector.out_shape
+    data, lines = model.data_shape, projector.out_shape
     if data[1:] != lines or data[0] < 2:
         raise ValueError(
             f"MLAA needs data with time-of-flight bins and a `projector` without, but the shapes are {data} "

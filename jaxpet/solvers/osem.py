@@ -40,6 +40,14 @@ def osem(
     return loop.reported(loop.resumed(result, init))
 
 
+def subset_update(
+    model: Model, counts: Array, image: Image, sensitivity: Image
+) -> tuple[Image, tuple[Array, Array]]:
+    """The image after one subset's update, and its log-likelihood and unexplained bins before that."""
+    iterate = Iterate(model, loop.usable(counts, image.dtype), image, sensitivity)
+    return iterate.next_image, (iterate.log_likelihood, loop.count_unexplained(iterate.counts, iterate.mean))
+
+
 @eqx.filter_jit
 def _osem(
     model: Model,
@@ -57,9 +65,8 @@ def _osem(
     sensitivity = sensitivities.sum(axis=0)
 
     def update(image: Image, q: Int[Array, ""]) -> tuple[Image, tuple[Array, Array]]:
-        part = loop.usable(model.subset_of(counts, q, subsets), dtype)
-        iterate = Iterate(model.subset(q, subsets), part, image, sensitivities[q])
-        return iterate.next_image, (iterate.log_likelihood, loop.count_unexplained(part, iterate.mean))
+        part = model.subset_of(counts, q, subsets)
+        return subset_update(model.subset(q, subsets), part, image, sensitivities[q])
 
     def one_pass(state: tuple[Image, Array], _: Int[Array, ""]) -> tuple[tuple[Image, Array], PyTree[Array]]:
         image, (log_likelihoods, unexplained) = loop.scan(update, state[0], subsets, bar)

@@ -39,7 +39,7 @@ def default_bound(problem: Problem, progress: bool | None) -> Scalar:
     noise = problem.noise
     if isinstance(noise, Gaussian):
         reached = rough_fit(problem, _FIT_ITERATIONS).deviance
-        expected = jnp.full_like(reached, noise.counts.size)
+        expected = jnp.full_like(reached, math.prod(problem.model.data_shape))
     else:
         start = problem.flat_start()
         fit = mlem(problem.model, noise.counts, _FIT_ITERATIONS, start, record=_nothing, progress=progress)

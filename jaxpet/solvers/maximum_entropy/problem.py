@@ -107,16 +107,20 @@ class Problem(eqx.Module):
 
 
 def _checked_gaussian(model: EmissionModel, counts: ArrayLike, sigma: ArrayLike) -> tuple[Array, Array]:
-    check_shape("counts", counts, model.operator.out_shape)
+    counts = as_float(model.placed_counts(counts))
     if jnp.ndim(sigma) > 0:
-        check_shape("sigma", sigma, model.operator.out_shape)
-    if not is_traced(counts) and not np.isfinite(np.asarray(counts)).all():
+        # A sharded model's padding holds zeros.
+        sigma = model.placed_counts(sigma, "sigma")
+        sigma = jnp.where(model.place(np.ones((1,) * sigma.ndim, bool)), sigma, 1)
+    is_finite = jnp.isfinite(counts).all()
+    if not is_traced(is_finite) and not is_finite:
         raise ValueError(
             "`counts` holds NaN or infinite values. Replace them, and give those bins a large sigma."
         )
-    if not is_traced(sigma) and not _is_positive(np.asarray(sigma)):
+    is_positive = _is_positive(jnp.asarray(sigma, float))
+    if not is_traced(is_positive) and not is_positive:
         raise ValueError("`sigma` must be positive and finite. For an exact fit, pass `deviance=0`.")
-    return as_float(counts), jnp.asarray(sigma, float)
+    return counts, jnp.asarray(sigma, float)
 
 
 def _is_positive(values: Array | np.ndarray) -> Bool[Array, ""] | np.bool:
