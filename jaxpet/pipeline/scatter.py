@@ -13,9 +13,8 @@ from jaxpet.models import EmissionModel
 from jaxpet.models.base import per_bin
 from jaxpet.physics import EnergyWindow, attenuation_factors, fit_tails, scatter_tails, simulate_scatter
 from jaxpet.physics.normalisation import check_geometry, pairs_or_one, ratio
-from jaxpet.physics.scatter.coarse import averaged, coarser
+from jaxpet.physics.scatter.coarse import coarser
 from jaxpet.physics.scatter.simulation import checked_grid, checked_mu, voxel_mm
-from jaxpet.physics.scatter.tails import BODY_MU
 from jaxpet.pipeline.bins import plus, times
 from jaxpet.projectors import projector
 from jaxpet.solvers import loop, osem
@@ -23,8 +22,6 @@ from jaxpet.solvers.result import UnexplainedCountsWarning
 
 # Scatter depends only on an image's coarse shape, which EM finds in few updates.
 _UPDATES, _MOST_SUBSETS, _FEWEST_VIEWS = 12, 14, 6
-# The first image outside the body, as a share of that inside. EM could not grow a source from 0.
-_AIR = 0.01
 # Too much scatter gives a faint image, and so too little scatter. Without a tail fit that needs damping.
 _STEP = 2 / 3
 # Multiple scatter and activity beyond the image explain a scale up to about 2.
@@ -96,9 +93,7 @@ def estimate_scatter(
     model = EmissionModel(projector(geometry, coarse), factors, randoms)
     prompts = loop.checked_counts(model, prompts)
     subsets = max(1, min(_MOST_SUBSETS, model.views // _FEWEST_VIEWS))
-    net = prompts.sum(dtype=loop.working_dtype(prompts)) - model.total_background()
-    image = _start(model, subsets, mu, mu_grid, coarse, net)
-    scatter, scale = jnp.zeros(()), jnp.ones(geometry.planes)
+    image, scatter, scale = None, jnp.zeros(()), jnp.ones(geometry.planes)
     with loop.progress_bar("Scatter", rounds, prompts.size * rounds, progress, model, prompts) as bar:
         for _ in range(rounds):
             with warnings.catch_warnings():
@@ -130,17 +125,5 @@ def estimate_scatter(
             ScatterScaleWarning,
             stacklevel=2,
         )
+    net = prompts.sum(dtype=scatter.dtype) - model.total_background()
     return ScatterEstimate(scatter, scale, ratio(scatter.sum(), net, 0))
-
-
-@eqx.filter_jit
-def _start(
-    model: EmissionModel, subsets: int, mu: Array, mu_grid: ImageGrid, grid: ImageGrid, counts: Array
-) -> Float[Array, "z y x"]:
-    """The body, filled evenly to give these counts.
-
-    Under many randoms EM is slow to empty the air, and activity left there would flatten the scatter.
-    """
-    body = averaged((mu > BODY_MU).astype(counts.dtype), mu_grid, grid)
-    image = jnp.where(model.field_of_view(), body + _AIR, 0)
-    return image * ratio(jnp.abs(counts), subsets * model.subset(0, subsets).project(image).sum(), 0)

@@ -16,7 +16,7 @@ from jaxpet.physics.scatter.simulation import checked_mu
 from jaxpet.projectors import projector
 
 # In 1/mm: below lung, and above the noise of air in a CT.
-BODY_MU = 1.5e-3
+_BODY_MU = 1.5e-3
 # Planes whose tails hold fewer scattered counts than about this take the scale of the whole scan.
 _PRIOR_COUNTS = 100.0
 
@@ -39,7 +39,7 @@ def scatter_tails(
 
 @eqx.filter_jit
 def _grown(mu: Float[Array, "z y x"], margins: tuple[int, ...], slices: int) -> Float[Array, "..."]:
-    body = jnp.pad(mu > BODY_MU, ((slices, slices), (0, 0), (0, 0)), mode="edge")
+    body = jnp.pad(mu > _BODY_MU, ((slices, slices), (0, 0), (0, 0)), mode="edge")
     for reach in np.diag(margins).tolist():
         size, padding = [2 * n + 1 for n in reach], [(2 * n, 2 * n) for n in reach]
         body = jax.lax.reduce_window(body, False, jnp.logical_or, size, (1, 1, 1), padding)
