@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxpet._checks import as_float, check_shape, checked_mask, is_traced
+from jaxpet._checks import as_float, check_array, check_shape, checked_mask, is_traced
 
 Scalar = Float[Array, ""]
 
@@ -96,6 +96,7 @@ class PetricCriteria(eqx.Module):
 
     @property
     def passed(self) -> Bool[Array, "..."]:
+        """Whether every error is within its limit."""
         return self.worst <= 1
 
 
@@ -134,10 +135,7 @@ def petric_criteria(
 def _images(**images: ArrayLike) -> list[Float[Array, "..."]]:
     arrays = []
     for name, values in images.items():
-        if isinstance(values, eqx.Module):
-            raise TypeError(
-                f"`{name}` is a {type(values).__name__}. Pass its array, such as `.image` or `.activity`."
-            )
+        check_array(name, values)
         arrays.append(as_float(values))
         _require(jnp.isfinite(arrays[-1]).all(), f"`{name}` has NaN or infinite values. Check its source.")
     check_shape(next(iter(images)), arrays[0], arrays[-1].shape)

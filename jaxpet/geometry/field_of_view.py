@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool
 
 from jaxpet.geometry.grid import ImageGrid
 from jaxpet.geometry.parallel import ParallelBeam
-from jaxpet.geometry.sinogram import SinogramGeometry
+from jaxpet.geometry.sinogram import Geometry
 
 
 class FieldOfView(NamedTuple):
@@ -19,7 +19,7 @@ class FieldOfView(NamedTuple):
     high_z_mm: float
 
     @classmethod
-    def of(cls, geometry: ParallelBeam | SinogramGeometry) -> "FieldOfView":
+    def of(cls, geometry: Geometry) -> "FieldOfView":
         middle = (
             np.zeros(1) if isinstance(geometry, ParallelBeam) else np.mean(geometry.axial_endpoints(), axis=0)
         )

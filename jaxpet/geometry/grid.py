@@ -38,6 +38,7 @@ class ImageGrid(eqx.Module):
 
     @property
     def ndim(self) -> int:
+        """2 or 3."""
         return len(self.shape)
 
     @property
@@ -56,6 +57,12 @@ class ImageGrid(eqx.Module):
             center + side * (np.arange(n) - (n - 1) / 2)
             for n, side, center in zip(self.shape, self.voxel_mm, self.center_mm, strict=True)
         )
+
+
+def checked_grid(grid: ImageGrid) -> ImageGrid:
+    if not isinstance(grid, ImageGrid):
+        raise TypeError(f"`grid` is a {type(grid).__name__}, not a grid. Use `ImageGrid(shape, voxel_mm)`.")
+    return grid
 
 
 def _per_axis(name: str, value: float | Sequence[float], ndim: int) -> tuple[float, ...]:

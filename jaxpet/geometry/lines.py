@@ -1,6 +1,5 @@
 """Arbitrary lines, and list-mode events."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpet._checks import is_traced
-from jaxpet.geometry.tof import TOF
+from jaxpet.geometry.tof import TOF, checked_tof
 
 
 class Lines(eqx.Module):
@@ -44,7 +43,7 @@ class Lines(eqx.Module):
         tof_mm: ArrayLike | None = None,
         tof_fwhm_mm: ArrayLike | None = None,
     ) -> None:
-        self.start, self.end, self.tof = _finite("start", start), _finite("end", end), tof
+        self.start, self.end, self.tof = _finite("start", start), _finite("end", end), checked_tof(tof)
         if self.start.ndim != 2 or self.start.shape[1] not in (2, 3):
             raise ValueError(
                 f"`start` has shape {self.start.shape}. Reshape it to (n, 3), or to (n, 2) in 2D."
@@ -99,11 +98,10 @@ class Lines(eqx.Module):
             widths = [(0, length - len(self))] + [(0, 0)] * (values.ndim - 1)
             return (jnp if is_traced(values) else np).pad(values, widths, constant_values=fill)
 
-        widths = None if self.tof_fwhm_mm is None else pad(self.tof_fwhm_mm, 1)
         padded = jax.tree.map(pad, self)
-        fields = {field.name: getattr(padded, field.name) for field in dataclasses.fields(self)}
-        fields["tof_fwhm_mm"] = widths
-        return Lines(**fields)
+        if self.tof_fwhm_mm is None:
+            return padded
+        return eqx.tree_at(lambda lines: lines.tof_fwhm_mm, padded, pad(self.tof_fwhm_mm, 1))
 
     @staticmethod
     def stack(lists: Sequence["Lines"], length: int | None = None) -> "Lines":

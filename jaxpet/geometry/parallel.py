@@ -35,6 +35,7 @@ class ParallelBeam(ViewGeometry):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of a projection."""
         return (*self._tof_shape, len(self.view_indices), self.bins)
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Float, Int
 
 from jaxpet._checks import positive_number, whole_number
 from jaxpet.geometry.lines import Lines
@@ -112,10 +112,12 @@ class Scanner(eqx.Module):
 
     @property
     def rings(self) -> int:
+        """The number of rings. A flat table of crystals counts as one."""
         return len(self.ring_z_mm)
 
     @property
     def crystals_per_ring(self) -> int:
+        """The number of positions in a ring, gaps included."""
         return len(self.ring_yx_mm)
 
     def crystals_mm(self) -> Float[np.ndarray, "ring crystal 3"]:
@@ -138,19 +140,28 @@ class Scanner(eqx.Module):
         tof_bin: ArrayLike | None = None,
     ) -> Lines:
         """The lines between pairs of crystals, numbered `ring * crystals_per_ring + crystal`."""
-        positions, ends = self.crystals_mm().reshape(-1, 3).astype(np.float32), []
-        for name, numbers in (
-            ("start_crystal", np.asarray(start_crystal)),
-            ("end_crystal", np.asarray(end_crystal)),
-        ):
-            if numbers.size and (
-                numbers.dtype.kind not in "iu" or not 0 <= numbers.min() <= numbers.max() < len(positions)
-            ):
-                raise ValueError(
-                    f"`{name}` must hold integers from 0 to {len(positions) - 1}, this scanner's crystals."
-                )
-            ends.append(np.take(positions, numbers.astype(np.intp), axis=0))
-        return Lines(ends[0], ends[1], tof, tof_bin)
+        positions = self.crystals_mm().reshape(-1, 3).astype(np.float32)
+        start = positions.take(crystal_numbers("start_crystal", start_crystal, self), axis=0)
+        end = positions.take(crystal_numbers("end_crystal", end_crystal, self), axis=0)
+        return Lines(start, end, tof, tof_bin)
+
+
+def crystal_numbers(name: str, numbers: ArrayLike, scanner: Scanner) -> Int[np.ndarray, "..."]:
+    """Check that these number the scanner's crystals."""
+    array, crystals = np.asarray(numbers), scanner.rings * scanner.crystals_per_ring
+    if array.size == 0:
+        return array.astype(np.intp)
+    if array.dtype.kind not in "iu" or not 0 <= array.min() <= array.max() < crystals:
+        raise ValueError(f"`{name}` must hold integers from 0 to {crystals - 1}, this scanner's crystals.")
+    return array.astype(np.intp) if array.dtype == np.uint64 else array
+
+
+def ring_angles(scanner: Scanner) -> Float[np.ndarray, " crystal_plus_1"] | None:
+    """Each crystal's angle from -y towards +x, then the first's again; `None` unless they go once round."""
+    y, x = np.array([*scanner.ring_yx_mm, scanner.ring_yx_mm[0]]).T
+    angles = np.unwrap(np.arctan2(x, -y))
+    turn = angles[-1] - angles[0]
+    return angles if (np.diff(angles) * turn > 0).all() and abs(turn) < 3 * np.pi else None
 
 
 def _blocks(

@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxpet._checks import positive_number, whole_number
-from jaxpet.geometry.scanner import Scanner
+from jaxpet.geometry.parallel import ParallelBeam
+from jaxpet.geometry.scanner import Scanner, ring_angles
 from jaxpet.geometry.segments import Segment, check_segments, span_segments
 from jaxpet.geometry.tof import TOF, checked_tof
-from jaxpet.geometry.views import Points, ViewGeometry, parallel_lines
+from jaxpet.geometry.views import Points, ViewGeometry, offsets_from_axis, parallel_lines
 
 
 class SinogramGeometry(ViewGeometry):
@@ -62,6 +63,12 @@ class SinogramGeometry(ViewGeometry):
         if not scanner.is_cylinder and (arc_bin_mm is not None or views is not None):
             raise ValueError("`arc_bin_mm` and `views` need a cylindrical scanner. Leave them out.")
 
+        if rings == 1 and scanner.offsets is not None and ring_angles(scanner) is None:
+            raise ValueError(
+                "The crystals do not go once round a ring, so they have no sinogram. Give `from_crystals` "
+                "a table of shape (ring, crystal, 3), or use list mode."
+            )
+
         if views is None:
             if crystals % (2 * whole_number("mash", mash)):
                 raise ValueError(
@@ -96,18 +103,19 @@ class SinogramGeometry(ViewGeometry):
             raise ValueError("Give `segments`, or `span` and `max_ring_difference`, not both.")
         self.segments = tuple(Segment(*map(int, segment)) for segment in segments)
         check_segments(self.segments, rings)
-        merges_pairs = self.mash > 1 or any(low != high for low, high, _ in self.segments)
-        if scanner.offsets is not None and merges_pairs:
+        if scanner.offsets is not None and self.merges_pairs:
             raise ValueError(
                 "This scanner's rings differ, so its crystal pairs cannot share bins. Use span 1 and mash 1."
             )
 
     @property
     def planes(self) -> int:
+        """The number of planes in all segments."""
         return sum(segment.planes for segment in self.segments)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of a projection."""
         return (*self._tof_shape, self.planes, len(self.view_indices), self.radial_bins)
 
     @property
@@ -117,16 +125,19 @@ class SinogramGeometry(ViewGeometry):
         return 1 if rest else mash
 
     @property
+    def merges_pairs(self) -> bool:
+        """Whether a span or mashing puts several crystal pairs into one bin."""
+        return self.mash > 1 or any(low != high for low, high, _ in self.segments)
+
+    @property
     def max_ring_difference(self) -> int:
+        """The largest ring difference that any segment holds."""
         return max(-self.segments[0].min_difference, self.segments[-1].max_difference)
 
     @property
     def fov_radius_mm(self) -> float:
         """The radius of the cylinder that every view covers."""
-        start, end = self.transaxial_endpoints()
-        cross = start[..., 0] * end[..., 1] - start[..., 1] * end[..., 0]
-        offset = np.abs(cross) / np.linalg.norm(end - start, axis=-1)
-        outermost = offset.max(axis=1).min()
+        outermost = np.abs(offsets_from_axis(*self.transaxial_endpoints())).max(axis=1).min()
         return float(min(outermost * (1 + 1 / self.radial_bins), self.scanner.radius_mm))
 
     def crystal_pairs(
@@ -205,3 +216,6 @@ class SinogramGeometry(ViewGeometry):
 
     def _radial_numbers(self) -> Int[np.ndarray, " radial"]:
         return np.arange(self.radial_bins) - self.radial_bins // 2
+
+
+Geometry = ParallelBeam | SinogramGeometry

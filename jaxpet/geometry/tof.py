@@ -35,6 +35,7 @@ class TOF(eqx.Module):
 
     @property
     def sigma_mm(self) -> float:
+        """The kernel's standard deviation."""
         return self.fwhm_mm / FWHM_PER_SIGMA
 
 

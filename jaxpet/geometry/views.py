@@ -61,3 +61,9 @@ def parallel_lines(
     middle = np.stack([offset_mm * sin, offset_mm * cos], axis=-1)
     to_start = np.stack([half_length_mm * cos, -half_length_mm * sin], axis=-1)
     return middle + to_start, middle - to_start
+
+
+def offsets_from_axis(start: Points, end: Points) -> Float[np.ndarray, "view radial"]:
+    """Each line's signed distance from the scanner's axis, as `parallel_lines` takes it."""
+    cross = start[..., 0] * end[..., 1] - start[..., 1] * end[..., 0]
+    return cross / np.linalg.norm(end - start, axis=-1)

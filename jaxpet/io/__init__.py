@@ -1,5 +1,6 @@
 """Images, sinograms and events in files. Readers convert to the library's units and axis order."""
 
+from jaxpet.geometry.resampling import resample
 from jaxpet.io.attenuation import attenuation_from_ct, read_attenuation
 from jaxpet.io.contents import Acquisition, Image, Sinogram
 from jaxpet.io.files import (
@@ -14,7 +15,6 @@ from jaxpet.io.files import (
     write_sinogram,
 )
 from jaxpet.io.listmode import Events, ListMode
-from jaxpet.io.resampling import resample
 
 __all__ = [
     "Acquisition",

@@ -12,13 +12,13 @@ from jaxpet._checks import as_float, check_nonnegative
 from jaxpet.io.contents import Image
 from jaxpet.io.files import PathLike, check_placed, format_of, read_image
 from jaxpet.io.patient import Origin
+from jaxpet.phantoms.phantom import WATER_MU
 
 Unit = Literal["1/cm", "1/mm", "HU"]
 
 _MM_PER_UNIT = {"1/cm": 10, "1/mm": 1}
 # From lung to aluminium, in 1/mm. The range spans a factor of ten, so no map passes in both units.
 _PLAUSIBLE = (0.0025, 0.025)
-_WATER = 0.0096
 # Every CT image has some air in it, at -1000 HU.
 _AIR_HU = -800
 # Tube voltage, then the slope and the intercept of bone's line against HU + 1000, in 1/mm.
@@ -46,7 +46,7 @@ def attenuation_from_ct(hu: ArrayLike, kvp: float = 120.0) -> Float[Array, "..."
         )
     slope, intercept = (float(np.interp(kvp, _BONE[:, 0], column)) for column in _BONE.T[1:])
     above_air = jnp.maximum(as_float(hu) + 1000, 0)
-    return jnp.minimum(_WATER / 1000 * above_air, slope * above_air + intercept)
+    return jnp.minimum(WATER_MU / 1000 * above_air, slope * above_air + intercept)
 
 
 def read_attenuation(
@@ -105,5 +105,6 @@ def _check_plausible(path: PathLike, image: Image, unit: str) -> None:
     if not _PLAUSIBLE[0] <= typical / mm < _PLAUSIBLE[1]:
         raise ValueError(
             f"{path}: a typical value of {typical:.3g} is implausible in {unit}, where water has "
-            f"{_WATER * mm:g} at 511 keV. Check that it is an attenuation map, and give its unit with {_HOW}."
+            f"{WATER_MU * mm:g} at 511 keV. Check that it is an attenuation map, "
+            f"and give its unit with {_HOW}."
         )

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Real
 
-from jaxpet.geometry import ImageGrid, ParallelBeam, SinogramGeometry
-
-Geometry = SinogramGeometry | ParallelBeam
+from jaxpet.geometry import ImageGrid
+from jaxpet.geometry.sinogram import Geometry
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from typing import Literal
 import numpy as np
 from jaxtyping import ArrayLike, Real
 
-from jaxpet._checks import is_traced
+from jaxpet._checks import check_array, is_traced
 from jaxpet.geometry import ImageGrid
+from jaxpet.geometry.sinogram import Geometry
 from jaxpet.io import dicom, interfile, listmode, nifti
-from jaxpet.io.contents import Acquisition, Geometry, Image, Sinogram
+from jaxpet.io.contents import Acquisition, Image, Sinogram
 from jaxpet.io.listmode import ListMode
 from jaxpet.io.output import staged
 from jaxpet.io.patient import Origin, check_position, is_centred, moved
@@ -59,10 +60,9 @@ def read_listmode(path: PathLike) -> ListMode:
 
 
 def read(path: PathLike) -> Image | Sinogram | ListMode:
-    """Read whichever of the three the file holds."""
-    return {"image": read_image, "sinogram": read_sinogram, "list mode": read_listmode}[contents_of(path)](
-        path
-    )
+    """Read an image, a sinogram or list mode, whichever the file holds."""
+    readers = {"image": read_image, "sinogram": read_sinogram, "list mode": read_listmode}
+    return readers[contents_of(path)](path)
 
 
 def read_layout(path: PathLike) -> ImageGrid | Geometry:
@@ -212,6 +212,7 @@ def _origin(path: Path, kind: str, given: Origin | None) -> Origin | None:
 def _storable(values: ArrayLike, shape: tuple[int, ...]) -> Real[np.ndarray, "..."]:
     if is_traced(values):
         raise ValueError("`values` is traced. Write files outside `jit`, `vmap` and `grad`.")
+    check_array("values", values)
     array = np.asarray(values)
     if array.shape != shape:
         raise ValueError(

@@ -14,8 +14,9 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import is_traced
 from jaxpet.geometry import Lines, ParallelBeam, Scanner, SinogramGeometry
+from jaxpet.geometry.scanner import crystal_numbers, ring_angles
+from jaxpet.geometry.sinogram import Geometry
 
-Geometry = ParallelBeam | SinogramGeometry
 Bins = Int[np.ndarray, " event"]
 Values = Float[np.ndarray, " event"]
 
@@ -43,8 +44,8 @@ def bins_of_crystals(
         tof_bin: One of the geometry's time-of-flight bins, from 0 at the side of `start_crystal`.
     """
     scanner, tof = geometry.scanner, geometry.tof
-    starts = _crystal_numbers("start_crystal", start_crystal, scanner)
-    ends = _crystal_numbers("end_crystal", end_crystal, scanner)
+    starts = crystal_numbers("start_crystal", start_crystal, scanner)
+    ends = crystal_numbers("end_crystal", end_crystal, scanner)
     if (tof is None) != (tof_bin is None):
         raise ValueError("Give `tof_bin` if the geometry has time-of-flight bins, and only then.")
     tof_bins = starts if tof_bin is None else np.asarray(tof_bin)
@@ -124,14 +125,13 @@ def crystal_locator(scanner: Scanner) -> Callable[[Float[np.ndarray, "3 event"]]
     """A map from `(z, y, x)` to fractional ring and crystal numbers; whole ones on an irregular scanner."""
     from scipy.spatial import KDTree  # Slow to import.
 
-    crystals, (y, x) = scanner.crystals_per_ring, np.array(scanner.ring_yx_mm).T
-    angles = np.unwrap(np.arctan2(np.append(x, x[0]), -np.append(y, y[0])))
-    turn = np.sign(angles[-1] - angles[0])
-    angles *= turn
-    if scanner.offsets is not None or (np.diff(angles) <= 0).any() or angles[-1] - angles[0] > 3 * np.pi:
+    crystals, angles = scanner.crystals_per_ring, ring_angles(scanner)
+    if scanner.offsets is not None or angles is None:
         tree = KDTree(scanner.crystals_mm().reshape(-1, 3))
         return lambda points: np.divmod(np.asarray(tree.query(points.T)[1], float), crystals)
 
+    turn = np.sign(angles[-1] - angles[0])
+    angles = turn * angles
     # Lines of a span may end beyond the last ring, so the outer spacings carry on.
     z, far = np.array(scanner.ring_z_mm), 1e6
     low, high = np.diff(z)[[0, -1]] if len(z) > 1 else (far, far)
@@ -217,13 +217,6 @@ def _tof_positions(events: Lines) -> Values:
     if events.tof is None or events.tof_bin is None:
         return np.asarray(events.tof_mm, float)
     return (np.asarray(events.tof_bin) - (events.tof.bins - 1) / 2) * events.tof.bin_mm
-
-
-def _crystal_numbers(name: str, numbers: ArrayLike, scanner: Scanner) -> Bins:
-    array, crystals = np.asarray(numbers), scanner.rings * scanner.crystals_per_ring
-    if array.size and (array.dtype.kind not in "iu" or not 0 <= array.min() <= array.max() < crystals):
-        raise ValueError(f"`{name}` must hold integers from 0 to {crystals - 1}, this scanner's crystals.")
-    return array
 
 
 def _check_match(events: Lines, geometry: Geometry) -> None:

@@ -8,7 +8,8 @@ from jaxtyping import ArrayLike, Int, PRNGKeyArray, Shaped
 
 from jaxpet._checks import check_nonnegative, check_shape
 from jaxpet.geometry import TOF, Lines
-from jaxpet.listmode.bins import Geometry, binned_chunks
+from jaxpet.geometry.sinogram import Geometry
+from jaxpet.listmode.bins import binned_chunks
 from jaxpet.listmode.parts import Pairs, Views, view_parts
 
 

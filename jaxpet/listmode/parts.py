@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float
 
-from jaxpet.geometry import TOF, ImageGrid, Lines, Scanner, SinogramGeometry
-from jaxpet.listmode.bins import Geometry, chunks
+from jaxpet.geometry import TOF, ImageGrid, Scanner, SinogramGeometry
+from jaxpet.geometry.sinogram import Geometry
+from jaxpet.listmode.bins import chunks
 from jaxpet.operators import LinearOperator
 from jaxpet.physics.normalisation import pairs_per_bin
 from jaxpet.projectors import projector
@@ -53,7 +54,7 @@ class Pairs:
         return projector(self.scanner.lines(self.start, self.end, tof), grid)
 
     def ends(self) -> Ends:
-        lines: Lines = self.scanner.lines(self.start, self.end)
+        lines = self.scanner.lines(self.start, self.end)
         return np.asarray(lines.start), np.asarray(lines.end)
 
     def pairs(self, efficiencies: np.ndarray) -> np.ndarray:

@@ -12,7 +12,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from jaxpet._checks import as_float, check_nonnegative, check_shape
 from jaxpet.geometry import TOF, ImageGrid, Lines, Scanner
 from jaxpet.geometry.field_of_view import FieldOfView
-from jaxpet.listmode.bins import Geometry, binned_chunks, checked_events, chunks, crystal_locator, has_tof
+from jaxpet.geometry.sinogram import Geometry
+from jaxpet.listmode.bins import binned_chunks, checked_events, chunks, crystal_locator, has_tof
 from jaxpet.listmode.conversion import events_in_bins, generator, joined
 from jaxpet.listmode.parts import Pairs, Views, parts, sinogram_of_all_pairs
 from jaxpet.models import ListModeModel
@@ -80,8 +81,7 @@ class Scan:
 
     def model(self, events: Lines) -> ListModeModel:
         """The model of one list. Events outside the geometry expect no counts, and solvers warn of them."""
-        terms = self.terms(events)
-        return _assembled(events, self.grid, **terms)
+        return _assembled(events, self.grid, **self.terms(events))
 
     def terms(self, events: Lines) -> dict[str, Any]:
         """The arguments of `ListModeModel` for one list, with `blur` in place of the operator."""
@@ -248,8 +248,7 @@ def _efficiencies(
     elif has_crystal_pairs(geometry):
         if given is None and not counts_pairs:
             return None
-        scanner = geometry.scanner
-        merges_pairs = geometry.mash > 1 or any(low != high for low, high, _ in geometry.segments)
+        scanner, merges_pairs = geometry.scanner, geometry.merges_pairs
     elif given is None:
         return None
     else:

@@ -10,13 +10,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpet._checks import positive_number
-from jaxpet.geometry import ImageGrid
+from jaxpet.geometry.grid import ImageGrid, checked_grid
 from jaxpet.phantoms.shapes import Field, Solid, bounds
 
 # Attenuation at 511 keV, in 1/mm.
 WATER_MU = 0.0096
 BONE_MU = 0.0151
 ACRYLIC_MU = 0.0110
+LUNG_MU = 0.3 * WATER_MU
 
 
 class Phantom(eqx.Module):
@@ -43,12 +44,6 @@ class Tissue(NamedTuple):
 
 # A solid, and the depth at which each of its tissues begins, outermost first.
 Part = tuple[Solid, Mapping[str, float]]
-
-
-def checked_grid(grid: ImageGrid) -> ImageGrid:
-    if not isinstance(grid, ImageGrid):
-        raise TypeError(f"`grid` is a {type(grid).__name__}, not a grid. Use `ImageGrid(shape, voxel_mm)`.")
-    return grid
 
 
 def render(

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxpet._checks import check_nonnegative, positive_number
 from jaxpet.geometry import ImageGrid
-from jaxpet.phantoms.phantom import ACRYLIC_MU, WATER_MU, Part, Phantom, Tissue, render
+from jaxpet.phantoms.phantom import ACRYLIC_MU, LUNG_MU, Part, Phantom, Tissue, render
 from jaxpet.phantoms.shapes import Field, Solid, cylinder, norm, prism, sphere
 
 NEMA_SPHERES_MM = (10, 13, 17, 22, 28, 37)
@@ -28,7 +28,7 @@ def nema(grid: ImageGrid, *, spheres: float | Sequence[float] = 4.0) -> Phantom:
     if np.shape(spheres) not in ((), (6,)):
         raise ValueError(f"`spheres` must be one activity, or six, but it is {spheres!r}.")
     check_nonnegative("spheres", np.asarray(spheres), "Give activities relative to the background's 1.")
-    tissues = {"wall": Tissue(0, ACRYLIC_MU), "background": Tissue(1), "lung": Tissue(0, 0.3 * WATER_MU)}
+    tissues = {"wall": Tissue(0, ACRYLIC_MU), "background": Tissue(1), "lung": Tissue(0, LUNG_MU)}
     parts: list[Part] = [
         (prism(_torso, (20, 0, 0), (90 + _WALL_MM, 115, 150)), {"wall": 0, "background": _WALL_MM}),
         (cylinder((20, 0, 0), 25, 180), {"lung": 0}),

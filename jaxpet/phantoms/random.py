@@ -15,12 +15,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxpet._checks import positive_number
-from jaxpet.geometry import ImageGrid
-from jaxpet.phantoms.phantom import BONE_MU, WATER_MU, Phantom, checked_grid
+from jaxpet.geometry.grid import ImageGrid, checked_grid
+from jaxpet.phantoms.phantom import BONE_MU, LUNG_MU, WATER_MU, Phantom
 
 Field = Float[Array, "..."]
 
-_LUNG_MU = 0.3 * WATER_MU
 _WAVES = 12
 _ORGANS, _LESIONS = 10, 6
 _MOST_DRAWS = 2048
@@ -168,7 +167,7 @@ def _draw(key: PRNGKeyArray, grid: ImageGrid, radius_mm: float) -> tuple[Field, 
     count = _ORGANS * more
     is_lung, is_bone = dice.chance(0.15, count), dice.chance(0.1, count)
     uptake = jnp.maximum(dice.between(-0.25, 1.3, count), 0) * jnp.where(is_lung, 0.15, 1)
-    organ_mu = jnp.select([is_lung, is_bone], [_LUNG_MU, BONE_MU], WATER_MU).astype(jnp.float32)
+    organ_mu = jnp.select([is_lung, is_bone], [LUNG_MU, BONE_MU], WATER_MU).astype(jnp.float32)
     organs = solids(count, (0.025, 0.18), 3), dice.chance(dice.between(0.2, 1), count), [uptake, organ_mu]
     (activity, mu), _ = jax.lax.scan(paint, [activity, jnp.full_like(activity, WATER_MU)], organs)
     activity *= jnp.exp(dice.between(0, 0.15) * waves(dice.log_between(0.3, 1.5)))

@@ -3,8 +3,8 @@
 import numpy as np
 
 from jaxpet._checks import positive_number
-from jaxpet.geometry import ImageGrid
-from jaxpet.phantoms.phantom import BONE_MU, Phantom, Tissue, checked_grid, render
+from jaxpet.geometry.grid import ImageGrid, checked_grid
+from jaxpet.phantoms.phantom import BONE_MU, Phantom, Tissue, render
 from jaxpet.phantoms.shapes import Solid, ellipsoid
 
 _TISSUES = {

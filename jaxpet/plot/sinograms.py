@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 from jaxpet._checks import check_shape, whole_number
 from jaxpet.geometry import ParallelBeam, SinogramGeometry
+from jaxpet.geometry.sinogram import Geometry
+from jaxpet.geometry.views import offsets_from_axis
 from jaxpet.plot.style import ColourScale, panels
-
-Geometry = ParallelBeam | SinogramGeometry
 
 
 class _Axis(NamedTuple):
@@ -116,7 +116,4 @@ def _axes(shape: tuple[int, ...], segment: slice, geometry: Geometry | None) -> 
     else:
         start, end = geometry.endpoints()
     # On a block scanner a bin's distance from the axis varies a little from view to view.
-    offset = (start[..., 0] * end[..., 1] - start[..., 1] * end[..., 0]) / np.linalg.norm(
-        end - start, axis=-1
-    )
-    return [tof, plane, view, _Axis("radial offset (mm)", offset.mean(axis=0))]
+    return [tof, plane, view, _Axis("radial offset (mm)", offsets_from_axis(start, end).mean(axis=0))]

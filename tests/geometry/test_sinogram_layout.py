@@ -141,6 +141,7 @@ BAD = {
         radius_mm=9, blocks=4, crystals_per_block=9, crystal_pitch_mm=4, ring_z_mm=[0]
     ),
     "order of z": lambda: jp.Scanner.from_crystals(POLYGON.crystals_mm()[::-1]),
+    "once round": lambda: Sinogram(jp.Scanner.from_crystals(POLYGON.crystals_mm().reshape(-1, 3))),
     "does not divide": lambda: Sinogram(cylinder(), mash=5),
     "Use at most 23": lambda: Sinogram(cylinder(), 24),
     "Use at most 3": lambda: Sinogram(cylinder(), max_ring_difference=4),
@@ -161,3 +162,5 @@ def test_arguments_of_the_wrong_kind_are_explained():
         Sinogram(jp.scanners.mmr)
     with pytest.raises(TypeError, match="from_picoseconds"):
         jp.ParallelBeam(3, 4, 1.0, tof=385)
+    with pytest.raises(TypeError, match="from_picoseconds"):
+        jp.Lines(np.zeros((2, 3)), np.ones((2, 3)), np.zeros(2, int))

@@ -110,6 +110,24 @@ def test_a_block_scanner_is_not_described_as_a_cylinder(tmp_path):
         assert key not in (tmp_path / "a.hs").read_text()
 
 
+def test_a_scanner_whose_rings_differ_keeps_every_crystal(tmp_path, edit_header):
+    crystals = SCANNER.crystals_mm() + np.random.default_rng(0).normal(size=(4, 16, 3))
+    geometry, path = jp.SinogramGeometry(jp.Scanner.from_crystals(crystals), 5), tmp_path / "a.hs"
+    jp.io.write_sinogram(path, ramp(geometry.shape), geometry)
+    assert jp.io.read_geometry(path) == geometry
+    np.testing.assert_allclose(jp.io.read_geometry(path).scanner.crystals_mm(), crystals, atol=1e-12)
+    with pytest.raises(ValueError, match="z, y and x for each crystal"):
+        jp.io.read_geometry(edit_header(path, {"jaxpet crystal offsets (mm)": "{1, 2, 3}"}))
+
+
+def test_a_table_too_long_to_read_back_is_not_written(tmp_path):
+    crystals = jp.scanners.mmr().crystals_mm() + np.random.default_rng(0).normal(size=(64, 504, 3))
+    geometry = jp.SinogramGeometry(jp.Scanner.from_crystals(crystals), 1, max_ring_difference=0)
+    with pytest.raises(ValueError, match="too many crystals"):
+        jp.io.write_sinogram(tmp_path / "a.hs", ramp(geometry.shape), geometry)
+    assert not list(tmp_path.iterdir())
+
+
 def test_views_first_shuffled_scaled_big_endian_with_an_offset(sinogram, edit_header):
     values = ramp(GEOMETRY.shape)
     below, direct, above = np.split(4 * values, [3, 10], axis=1)

@@ -158,6 +158,8 @@ def in_units(value: float, unit: Decimal) -> Decimal:
 def write_header(path: Path, keys: Keys) -> None:
     lines = {"!INTERFILE": "", **keys, "!END OF INTERFILE": ""}
     text = "".join(f"{key} := {formatted(value)}".rstrip() + "\n" for key, value in lines.items())
+    if len(text) > _MOST_CHARACTERS:
+        raise ValueError("The scanner has too many crystals to list in a header. Use `np.save` instead.")
     path.write_text(text, encoding="utf-8", errors="surrogateescape", newline="\n")
 
 

@@ -4,6 +4,7 @@ STIR's keys hold a cylinder with even rings. Any other scanner is written as a t
 a `Scanner geometry` that STIR does not know, so that it rejects the header and cannot take it for a cylinder.
 """
 
+import dataclasses
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ _TOF_WIDTH = ("Size of unmashed TOF time bins (ps)", "Size of timing bin (ps)")
 _TOF_FWHM = ("TOF timing resolution (ps)", "Timing resolution (ps)")
 _NAME, _RADIUS, _RING_Z = "jaxpet scanner name", "jaxpet radius (mm)", "jaxpet ring z (mm)"
 _CRYSTAL_YX = ("jaxpet crystal y (mm)", "jaxpet crystal x (mm)")
+# For a scanner whose rings differ: the (z, y, x) of each crystal, from its place in a stack of like rings.
+_SHIFTS = "jaxpet crystal offsets (mm)"
 
 
 class _Model(NamedTuple):
@@ -103,11 +106,11 @@ def tof_keys(tof: TOF | None) -> Keys:
 def scanner_keys(scanner: Scanner, radial_bins: int, arc_bin_mm: float | None) -> Keys:
     spacing_mm = _even_spacing_mm(scanner)
     if spacing_mm is None or not scanner.is_cylinder:
-        table = (
-            {}
-            if scanner.is_cylinder
-            else dict(zip(_CRYSTAL_YX, np.transpose(scanner.ring_yx_mm).tolist(), strict=True))
-        )
+        table: Keys = {}
+        if not scanner.is_cylinder:
+            table |= zip(_CRYSTAL_YX, np.transpose(scanner.ring_yx_mm).tolist(), strict=True)
+        if (offsets := scanner.crystal_offsets_mm()) is not None:
+            table[_SHIFTS] = offsets.ravel().tolist()
         return {
             _SHAPE: "jaxpet table",
             _NAME: scanner.name,
@@ -166,5 +169,10 @@ def _read_table(header: Header) -> Scanner:
         raise ValueError(
             f"`{_CRYSTAL_YX[0]}` and `{_CRYSTAL_YX[1]}` must list {rings.crystals_per_ring} crystals."
         )
-    ring = tuple(zip(y, x, strict=True))
-    return Scanner(ring, rings.ring_z_mm, rings.radius_mm, rings.view_offset_deg, False, rings.name)
+    scanner = dataclasses.replace(rings, ring_yx_mm=tuple(zip(y, x, strict=True)), is_cylinder=False)
+    if _SHIFTS not in header:
+        return scanner
+    offsets = np.array(header.numbers(_SHIFTS), float)
+    if offsets.size != scanner.crystals_mm().size:
+        raise header.fault(_SHIFTS, "a list of z, y and x for each crystal")
+    return dataclasses.replace(scanner, offsets=offsets.tobytes())

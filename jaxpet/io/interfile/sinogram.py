@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpet.geometry import ParallelBeam, Segment, SinogramGeometry
-from jaxpet.io.contents import Acquisition, Geometry, Sinogram
+from jaxpet.geometry.sinogram import Geometry
+from jaxpet.io.contents import Acquisition, Sinogram
 from jaxpet.io.interfile import binary
 from jaxpet.io.interfile.header import CM, MOST_ENTRIES, Header, Keys, in_units, plain
 from jaxpet.io.interfile.scanner import read_arc_bin_mm, read_scanner, read_tof, scanner_keys, tof_keys

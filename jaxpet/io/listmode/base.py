@@ -149,7 +149,7 @@ class ListMode(abc.ABC):
     def sensitivity(
         self, grid: ImageGrid, mu: ArrayLike | None = None, mu_grid: ImageGrid | None = None
     ) -> Float[Array, "..."]:
-        """What a `ListModeModel` of them needs: all pairs' efficiencies, attenuated and back projected.
+        """What a `ListModeModel` needs: all pairs' efficiencies, attenuated and back projected.
 
         `mu` is in 1/mm, on `mu_grid` or else on `grid`. Time-of-flight bins are taken to cover the image.
         """

@@ -1,11 +1,11 @@
-"""Bringing an image from its file's grid onto another."""
+"""Bringing an image from one grid onto another."""
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import as_float, check_shape
-from jaxpet.geometry import ImageGrid
+from jaxpet.geometry.grid import ImageGrid
 
 
 def resample(values: ArrayLike, grid: ImageGrid, onto: ImageGrid) -> Float[Array, "..."]:
