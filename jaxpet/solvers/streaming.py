@@ -82,7 +82,7 @@ def streamed_osem(
             for index, parts in stream(only_factors)
         ]
         sensitivity = sum(sensitivities[1:], sensitivities[0])
-        valid = loop.inputs_are_valid(model, start) & jnp.isfinite(sensitivity).all()
+        valid = model.is_valid() & jnp.isfinite(sensitivity).all()
         image, history = start_image(model, jnp.asarray(total, dtype), sensitivity, start), []
         so_far = result(image, history, 0)
         for _ in range(iterations):
