@@ -54,7 +54,7 @@ class Calibration(eqx.Module):
     def __check_init__(self) -> None:
         _check_positive("factor", self.factor, "Give counts per second from 1 Bq/mL along 1 mm.")
         _check_positive("duration_s", self.duration_s, "Give the frame's length in seconds.")
-        if not is_traced(self.start_s) and not np.isfinite(self.start_s).all():
+        if not is_traced(self.start_s) and not np.isfinite(np.asarray(self.start_s)).all():
             raise ValueError(f"`start_s` must be finite, but it is {self.start_s}.")
         remedy = "Check that `start_s` and `half_life_s` are both in seconds."
         _check_positive("counts_per_unit", self.counts_per_unit, remedy)
@@ -69,5 +69,5 @@ class Calibration(eqx.Module):
 
 
 def _check_positive(name: str, value: ArrayLike, remedy: str) -> None:
-    if not is_traced(value) and not (np.isfinite(value) & (np.asarray(value) > 0)).all():
+    if not is_traced(value) and not ((np.asarray(value) > 0) & (np.asarray(value) < math.inf)).all():
         raise ValueError(f"`{name}` must be positive and finite, but it is {value}. {remedy}")

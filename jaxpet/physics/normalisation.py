@@ -126,11 +126,11 @@ def fit_crystals(
 class _Pairs(NamedTuple):
     """Which crystals each bin joins. An index one past the last ring or plane stands for none."""
 
-    start_crystal: Int[Array | np.ndarray, "view mash radial"]
-    end_crystal: Int[Array | np.ndarray, "view mash radial"]
-    start_ring: Int[Array | np.ndarray, "pair plane"]
-    end_ring: Int[Array | np.ndarray, "pair plane"]
-    plane: Int[Array | np.ndarray, "start_ring end_ring"]
+    start_crystal: Int[Array, "view mash radial"]
+    end_crystal: Int[Array, "view mash radial"]
+    start_ring: Int[Array, "pair plane"]
+    end_ring: Int[Array, "pair plane"]
+    plane: Int[Array, "start_ring end_ring"]
 
     @classmethod
     def of(cls, geometry: SinogramGeometry) -> "_Pairs":
@@ -140,7 +140,8 @@ class _Pairs(NamedTuple):
         place = np.arange(len(planes)) - np.searchsorted(planes, planes)
         rings = np.full((2, place.max(initial=0) + 1, geometry.planes), geometry.scanner.rings)
         rings[:, place, planes] = pairs.T
-        return cls(*geometry.crystal_pairs(), rings[0], rings[1], np.where(plane < 0, geometry.planes, plane))
+        tables = (*geometry.crystal_pairs(), *rings, np.where(plane < 0, geometry.planes, plane))
+        return cls(*jax.device_put(tables))
 
     def sums(self, start: Array, end: Array) -> Float[Array, "plane radial"]:
         """One view of `pairs_per_bin`, from the values at its two ends, each `(ring, mash, radial)`."""
@@ -189,7 +190,7 @@ def _fit(
 
         @jax.checkpoint
         def add_view(totals: Array, view: Int[Array, ""]) -> tuple[Array, None]:
-            first, second = jnp.asarray(pairs.start_crystal)[view], jnp.asarray(pairs.end_crystal)[view]
+            first, second = pairs.start_crystal[view], pairs.end_crystal[view]
             start, end, seen = values[:, first], values[:, second], counts[:, view]
             weight = jnp.ones_like(seen) if weights is None else weights[:, view].astype(seen.dtype)
             excess = ratio(jnp.where(weight > 0, seen, 0), pairs.sums(start, end), 0)

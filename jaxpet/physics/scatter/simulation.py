@@ -64,9 +64,9 @@ def simulate_scatter(
         raise TypeError(
             f"`window` is a {type(window).__name__}. Use `EnergyWindow(low_kev, high_kev, resolution)`."
         )
-    window = jax.tree.map(lambda value: jnp.asarray(value, activity.dtype), window or EnergyWindow())
+    operands = jax.tree.map(lambda value: jnp.asarray(value, activity.dtype), window or EnergyWindow())
     plan = _plan(geometry, mu_grid, positive_number("detail", detail), activity.dtype)
-    return _simulate(activity, mu, grid, mu_grid, plan, window).reshape(geometry.shape)
+    return _simulate(activity, mu, grid, mu_grid, plan, operands).reshape(geometry.shape)
 
 
 def checked_grid(name: str, grid: ImageGrid) -> ImageGrid:
