@@ -50,10 +50,9 @@ def linearised_std(
         >>> result = map_estimate(model, counts, prior)
         >>> linearised_std(model, counts, prior, result, phantom.regions["hot_lesion"])
     """
-    counts, image = loop.checked_counts(model, counts), estimate
-    status = jnp.int32(Status.OK)
-    if isinstance(estimate, Reconstruction):
-        image, status = estimate.image, estimate.status
+    counts = loop.checked_counts(model, counts)
+    image = estimate.image if isinstance(estimate, Reconstruction) else estimate
+    status = estimate.status if isinstance(estimate, Reconstruction) else jnp.int32(Status.OK)
     if not is_traced(status) and status != Status.OK:
         raise ValueError(f"`estimate` has the status {Status(int(status)).name}. Pass a converged one.")
     check_shape("estimate", image, model.operator.in_shape)

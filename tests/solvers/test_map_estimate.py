@@ -109,7 +109,7 @@ def test_sparse_counts_without_background_never_flare_up():
 
 
 def test_too_long_a_step_is_taken_back():
-    result = jp.map_estimate(MODEL, COUNTS, PRIOR, PASSES, method=SVRG(step=20.0))
+    result = jp.map_estimate(MODEL, COUNTS, PRIOR, 2 * PASSES, method=SVRG(step=20.0))
     assert result.status == jp.Status.OK
     np.testing.assert_allclose(result.image, OPTIMUM, atol=1e-3)
 

@@ -36,7 +36,7 @@ class BSREM(SubsetMethod):
         self.decay = parameter("decay", decay)
 
     def begin(
-        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: type
+        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: jnp.dtype | type
     ) -> tuple[Problem, _State]:
         problem, sensitivities = self.split(model, counts, prior, dtype)
         return problem, _State(problem.start(init), sensitivities)

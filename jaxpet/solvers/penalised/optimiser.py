@@ -73,7 +73,7 @@ class Optimiser(Method):
         return self.network is None
 
     def begin(
-        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: type
+        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: jnp.dtype | type
     ) -> tuple[Problem, _State]:
         problem = Problem(model, counts, prior, model.sensitivity(dtype))
         if self.network is None:
@@ -141,7 +141,7 @@ class Optimiser(Method):
         return _State(self._image(problem, parameters), parameters, optimiser, fit, trials - reused)
 
     def _image(self, problem: Problem, parameters: PyTree[Array]) -> Image:
-        if self.network is None:
+        if self.network is None or self.network_input is None:
             return problem.feasible(problem.level * parameters**2)
         output, shape = eqx.combine(parameters, self.network)(self.network_input), problem.sensitivity.shape
         if output.shape not in (shape, (1, *shape)):

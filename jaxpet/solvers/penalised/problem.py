@@ -113,7 +113,7 @@ class Method(eqx.Module):
 
     @abc.abstractmethod
     def begin(
-        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: type
+        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: jnp.dtype | type
     ) -> tuple[Problem, Any]:
         """The problem, and the state before the first pass."""
 

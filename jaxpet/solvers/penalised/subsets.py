@@ -45,7 +45,9 @@ class SubsetMethod(Method):
             raise ValueError(f"`subsets={self.subsets}` exceeds the {views} views. Use at most {views}.")
         return self.subsets
 
-    def split(self, model: Model, counts: Array, prior: Prior, dtype: type) -> tuple[Problem, Images]:
+    def split(
+        self, model: Model, counts: Array, prior: Prior, dtype: jnp.dtype | type
+    ) -> tuple[Problem, Images]:
         """The problem, and the sensitivity of each subset."""
         count = self.count(model)
         _, parts = loop.scan(

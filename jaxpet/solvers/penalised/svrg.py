@@ -53,7 +53,7 @@ class SVRG(SubsetMethod):
     """
 
     def begin(
-        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: type
+        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: jnp.dtype | type
     ) -> tuple[Problem, _State]:
         problem, parts = self.split(model, counts, prior, dtype)
         image, zeros = problem.start(init), jnp.zeros_like(problem.sensitivity)
