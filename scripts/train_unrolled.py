@@ -26,10 +26,10 @@ GRID = jp.ImageGrid((96, 96), voxel_mm=2.25)
 PROJECTOR = jp.projector(jp.ParallelBeam(views=96, bins=97, bin_mm=2.25), GRID)
 BLURRED = PROJECTOR @ jp.GaussianBlur(GRID, fwhm_mm=4.0)
 BACKGROUND_FRACTION = 0.2
-TRAINING_COUNTS = (2e5, 3e6)
+TRAINING_COUNTS = (1e5, 1e7)
 TRAINING_SEED, TEST_SEED = 0, 1
 STEPS_PER_REPORT = 100
-EM_STOPS = np.unique(np.geomspace(3, 500, 50).round().astype(int))
+EM_STOPS = np.unique(np.geomspace(8, 1000, 50).round().astype(int))
 FILTERS_MM = np.array([0, *np.arange(1.5, 6, 0.5), 6, 7, 8, 10])
 
 
@@ -53,13 +53,11 @@ def training_psnr(net: Unrolled, key: PRNGKeyArray) -> Array:
 
 
 def train(net: Unrolled, key: PRNGKeyArray, steps: int, batch: int, learning_rate: float) -> Unrolled:
-    schedule = optax.join_schedules(
-        [
-            optax.linear_schedule(0, learning_rate, steps // 50),
-            optax.linear_schedule(learning_rate, 0, steps),
-        ],
-        [steps // 50],
-    )
+    warm_up = max(1, steps // 50)
+
+    def schedule(step: ArrayLike) -> Array:
+        return learning_rate * jnp.minimum((step + 1) / warm_up, 1 - step / steps)
+
     # Muon orthogonalises the update of each weight matrix. Other parameters get Adam.
     matrices = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
     muon = optax.contrib.muon(
@@ -142,7 +140,7 @@ def summary(gains: np.ndarray) -> str:
 
 def main(
     architecture: Architecture = Architecture.EM,
-    steps: int = 1500,
+    steps: int = 2000,
     batch: int = 2,
     learning_rate: float = 0.01,
     phantoms: int = 31,

@@ -46,8 +46,8 @@ class UnrolledEM(Unrolled):
         *,
         network: NetworkMaker = ConvNet,
         memory: int = 3,
-        start_iterations: int = 4,
-        start_subsets: int = 16,
+        start_iterations: int = 6,
+        start_subsets: int = 24,
         key: PRNGKeyArray,
     ) -> None:
         def stage(key: PRNGKeyArray) -> Regulariser:
