@@ -132,9 +132,8 @@ def _matrix(angles_deg: Float[Array, " angle"]) -> Float[Array, "axis axis"]:
 
 @jax.jit
 def _inverse_angles(angles_deg: Float[Array, "3"]) -> Float[Array, "3"]:
-    return (
-        Rotation.from_euler("xyz", angles_deg[::-1], degrees=True).inv().as_euler("xyz", degrees=True)[::-1]
-    )
+    turn = Rotation.from_euler("xyz", angles_deg[::-1], degrees=True)
+    return jnp.asarray(turn.inv().as_euler("xyz", degrees=True))[::-1]
 
 
 def _product(a: Array, b: Array) -> Array:

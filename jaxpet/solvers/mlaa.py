@@ -148,7 +148,7 @@ def _checked_knowledge(
     if (
         tissue is not None
         and not is_traced(tissue, support)
-        and np.any(np.greater(tissue, np.asarray(support)))
+        and np.any(np.asarray(tissue) > np.asarray(support))
     ):
         raise ValueError("Part of `tissue` lies outside `support`. Choose a region well inside the body.")
     return known

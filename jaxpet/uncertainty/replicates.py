@@ -165,8 +165,9 @@ class Trial(eqx.Module):
     def run(self, index: Int[Array, ""]) -> tuple[list[_Measured], Int[Array, ""]]:
         """The final image of one replicate, its history if that holds images, and its status."""
         counts = sample_poisson(jax.random.fold_in(self.key, index), self.expected)
-        result = self.estimator(self.model, counts, **self.options)
-        shape, image = self.model.operator.in_shape, getattr(result, "image", result)
+        result: Any = self.estimator(self.model, counts, **self.options)
+        shape = self.model.operator.in_shape
+        image: Any = getattr(result, "image", result)
         if not eqx.is_array(image) or image.shape[-len(shape) :] != shape:
             found = f"shape {image.shape}" if eqx.is_array(image) else f"a {type(image).__name__}"
             raise ValueError(
@@ -191,18 +192,18 @@ class Trial(eqx.Module):
 class _Moments(NamedTuple):
     """Welford's running mean and sum of squared deviations, which do not cancel in float32."""
 
-    count: Int[Array, ""]
+    replicates: Int[Array, ""]
     mean: PyTree[Array]
     squares: PyTree[Array]
 
     def adding(self, values: PyTree[Array], wanted: Bool[Array, ""]) -> "_Moments":
         def added(mean: Array, squares: Array, value: Array) -> tuple[Array, Array]:
-            gap, before = jnp.where(wanted, value - mean, 0), self.count.astype(value.dtype)
+            gap, before = jnp.where(wanted, value - mean, 0), self.replicates.astype(value.dtype)
             return mean + gap / (before + 1), squares + gap**2 * (before / (before + 1))
 
         pairs = jax.tree.map(added, self.mean, self.squares, values)
         mean, squares = jax.tree.transpose(jax.tree.structure(values), None, pairs)
-        return _Moments(self.count + wanted.astype(jnp.int32), mean, squares)
+        return _Moments(self.replicates + wanted.astype(jnp.int32), mean, squares)
 
 
 @eqx.filter_jit
