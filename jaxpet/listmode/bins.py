@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
@@ -100,6 +101,24 @@ def binned_chunks(events: Lines, geometry: Geometry) -> Iterator[tuple[slice, Bi
             position_mm = np.where(swapped, -1, 1) * (_tof_positions(some) + shift_mm)
             time = _floor(position_mm / tof.bin_mm + tof.bins / 2)
         yield part, _flat(geometry, time, plane, np.where((start != end).any(axis=0), line, -1))
+
+
+def on_bin_lines(events: Lines, geometry: Geometry | Scanner) -> Lines:
+    """Where bins merge crystal pairs, move each event onto its bin's line, in its own direction.
+
+    The sensitivity comes from those lines. Events that kept their own would give an image with stripes.
+    """
+    if not (isinstance(geometry, SinogramGeometry) and geometry.merges_pairs):
+        return events
+    events = checked_events(events)
+    z, yx = np.array(geometry.axial_endpoints()), np.reshape(geometry.transaxial_endpoints(), (2, -1, 2))
+    ends = np.array([events.start, events.end], np.result_type(events.start, np.float32))
+    for part, bins in binned_chunks(events, geometry.with_tof(None)):
+        plane, line = np.divmod(np.maximum(bins, 0), yx.shape[1])
+        own, moved = ends[:, part], np.concatenate([z[:, plane, None], yx[:, line]], axis=-1)
+        is_swapped = ((own[1] - own[0]) * (moved[1] - moved[0]))[:, 1:].sum(axis=1, keepdims=True) < 0
+        ends[:, part] = np.where(bins[:, None] < 0, own, np.where(is_swapped, moved[::-1], moved))
+    return eqx.tree_at(lambda lines: (lines.start, lines.end), events, (ends[0], ends[1]))
 
 
 def checked_events(events: Lines) -> Lines:

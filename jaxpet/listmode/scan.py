@@ -13,7 +13,7 @@ from jaxpet._checks import as_float, check_nonnegative, check_shape
 from jaxpet.geometry import TOF, ImageGrid, Lines, Scanner
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.geometry.sinogram import Geometry
-from jaxpet.listmode.bins import binned_chunks, checked_events, chunks, crystal_locator, has_tof
+from jaxpet.listmode.bins import binned_chunks, checked_events, chunks, crystal_locator, has_tof, on_bin_lines
 from jaxpet.listmode.conversion import events_in_bins, generator, joined
 from jaxpet.listmode.parts import Pairs, Views, parts, sinogram_of_all_pairs
 from jaxpet.models import ListModeModel
@@ -32,6 +32,7 @@ class Scan:
 
     Args:
         geometry: The bins that could have held an event: a sinogram's, or every crystal pair of a `Scanner`.
+            With a span or mashing, events are projected along their bins' lines.
         grid: The image's grid.
         tof: The events' time-of-flight bins, if they are not the geometry's.
         factors: As for `EmissionModel`, with no time-of-flight axis; one number for a `Scanner`. A sinogram's
@@ -81,7 +82,7 @@ class Scan:
 
     def model(self, events: Lines) -> ListModeModel:
         """The model of one list. Events outside the geometry expect no counts, and solvers warn of them."""
-        return _assembled(events, self.grid, **self.terms(events))
+        return _assembled(events, self.geometry, self.grid, **self.terms(events))
 
     def terms(self, events: Lines) -> dict[str, Any]:
         """The arguments of `ListModeModel` for one list, with `blur` in place of the operator."""
@@ -215,7 +216,7 @@ def model(events: Lines, geometry: Geometry | Scanner, grid: ImageGrid, **terms:
     if checked_events(events).tof_bin is not None:
         terms = {"tof": events.tof} | terms
     # The scan's sinogram of factors is freed before the events' projector is built.
-    return _assembled(events, grid, **Scan(geometry, grid, **terms).terms(events))
+    return _assembled(events, geometry, grid, **Scan(geometry, grid, **terms).terms(events))
 
 
 def simulate(
@@ -234,8 +235,10 @@ def simulate(
     return Scan(geometry, grid, **terms).simulate(key, image, trues)
 
 
-def _assembled(events: Lines, grid: ImageGrid, blur: GaussianBlur | None, **terms: Any) -> ListModeModel:
-    lines = projector(events, grid)
+def _assembled(
+    events: Lines, geometry: Geometry | Scanner, grid: ImageGrid, blur: GaussianBlur | None, **terms: Any
+) -> ListModeModel:
+    lines = projector(on_bin_lines(events, geometry), grid)
     return ListModeModel(lines if blur is None else lines @ blur, **terms)
 
 

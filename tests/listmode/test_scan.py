@@ -59,6 +59,15 @@ def test_list_mode_em_equals_sinogram_em(lines, grid, tof):
     assert result.history[-1] == pytest.approx(counts @ np.log(mean) - mean.sum(), abs=1e-3 * counts.sum())
 
 
+@pytest.mark.parametrize("tof", [None, TOF], ids=["plain", "tof"])
+def test_events_between_crystals_expect_what_their_merged_bins_do(tof):
+    rng, geometry, image = np.random.default_rng(4), MERGED.with_tof(tof), activity(SOLID)
+    events = SCANNER.lines(*rng.integers(0, 96, (2, 300)), tof, tof and rng.integers(0, 3, 300)).padded()
+    bins = listmode.bins_of_events(events, geometry)
+    expected = joseph.project(*geometry.endpoints(), SOLID, [image], tof)[0].ravel()[bins] * (bins >= 0)
+    assert distance(listmode.model(events, geometry, SOLID, factors=1.0).mean(image), expected) < 1e-3
+
+
 def test_by_default_a_sinogram_counts_its_crystal_pairs():
     start, end = np.triu_indices(96, 1)
     pairs = listmode.histogram(SCANNER.lines(start, end), MERGED)
