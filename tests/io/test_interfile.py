@@ -220,6 +220,16 @@ def test_large_data_is_mapped_and_the_file_is_safe_from_changes(tmp_path):
     assert jp.io.read_sinogram(tmp_path / "a.hs").values[-1].max() == 1
 
 
+def test_huge_data_is_mapped_read_only_and_can_still_be_scaled(sinogram, image, edit_header, monkeypatch):
+    monkeypatch.setattr(jp.io.interfile.binary, "_MAPPED_BYTES", 0)
+    monkeypatch.setattr(jp.io.interfile.binary, "_WRITABLE_BYTES", 0)
+    for path in (sinogram, image):
+        values = jp.io.read(path).values
+        assert not values.flags.writeable
+        scaled = jp.io.read(edit_header(path, {"image scaling factor": 2})).values
+        np.testing.assert_array_equal(scaled, 2 * values)
+
+
 def test_a_template_gives_a_geometry_but_no_values(sinogram, edit_header):
     sinogram.with_suffix(".s").unlink()
     assert jp.io.read_geometry(sinogram) == GEOMETRY

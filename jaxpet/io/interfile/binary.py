@@ -17,6 +17,8 @@ _ORIENTATIONS = {"head_in": "HF", "feet_in": "FF", "other": "", "unknown": ""}
 _ROTATIONS = {"supine": "S", "prone": "P", "right": "DR", "left": "DL", "other": "", "unknown": ""}
 # Smaller files are copied, so that their values cannot change when another program rewrites them.
 _MAPPED_BYTES = 2**26
+# Larger ones are read-only: Linux refuses a copy-on-write map that exceeds the memory.
+_WRITABLE_BYTES = 2**30
 
 
 def data_file(header: Header) -> tuple[Path, int]:
@@ -54,7 +56,7 @@ def read_stored(header: Header, shape: tuple[int, ...]) -> Values:
             "check the copy, `matrix size` and `number of bytes per pixel`."
         )
     # Copy-on-write lets a caller change the array without touching the file.
-    stored = np.memmap(path, dtype, "c", offset, (arrays, *shape))
+    stored = np.memmap(path, dtype, "c" if size <= _WRITABLE_BYTES else "r", offset, (arrays, *shape))
     return stored if size > _MAPPED_BYTES else np.array(stored)
 
 

@@ -43,7 +43,7 @@ def read_image(header: Header) -> Image:
     grid = read_grid(header)
     stored = binary.read_stored(header, grid.shape)[0]
     factors = binary.scales(header, grid.shape[0] if grid.ndim == 3 else 1)
-    values = stored.astype(binary.decoded_type(stored, factors), copy=False)
+    values = stored.astype(binary.decoded_type(stored, factors), copy=factors != [1])
     if factors != [1]:
         values *= np.reshape(factors, (-1,) + (1,) * (grid.ndim - 1))
     return Image(values, grid, binary.read_position(header))

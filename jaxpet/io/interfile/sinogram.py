@@ -72,7 +72,7 @@ def _decoded(stored: binary.Values, storage: _Storage, factor: float) -> binary.
     views, radial = geometry.shape[-2:]
     dtype = binary.decoded_type(stored, [factor])
     in_order = all(list(order) == sorted(order) for order in (segments, tof_bins)) and not views_first
-    values = stored.astype(dtype, copy=False) if in_order else np.empty(stored.shape, dtype)
+    values = stored.astype(dtype, copy=factor != 1) if in_order else np.empty(stored.shape, dtype)
     if not in_order:
         sources, targets = (_spans(order, views * radial) for order in (segments, sorted(segments)))
         for source, tof_bin in zip(stored, tof_bins, strict=True):
