@@ -79,7 +79,7 @@ def map_estimate(
     if not isinstance(prior, Prior):
         prior = Function(_no_penalty if prior is None else prior)
     if not isinstance(method, Method):
-        method = SVRG(subsets=None, step=1.0) if method is None else Optimiser(method)
+        method = SVRG() if method is None else Optimiser(method)
     saved = init.state if isinstance(init, MapReconstruction) else None
     if start is not None and saved is None and not method.reaches_maximum:
         raise ValueError("A network starts from its weights, not from an image. Leave `init` out.")

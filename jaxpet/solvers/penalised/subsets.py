@@ -29,7 +29,7 @@ class SubsetMethod(Method):
     subsets: int | None = eqx.field(static=True)
     step: Scalar
 
-    def __init__(self, subsets: int | None = None, step: ArrayLike = 1.0) -> None:
+    def __init__(self, subsets: int | None, step: ArrayLike) -> None:
         self.subsets = None if subsets is None else whole_number("subsets", subsets)
         self.step = parameter("step", step)
         if not is_traced(step) and step == 0:

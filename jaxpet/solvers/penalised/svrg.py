@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from jaxpet.models import Model
 from jaxpet.priors import Prior
@@ -51,6 +51,9 @@ class SVRG(SubsetMethod):
             up to 24.
         step: A factor on the step.
     """
+
+    def __init__(self, subsets: int | None = None, step: ArrayLike = 1.0) -> None:
+        super().__init__(subsets, step)
 
     def begin(
         self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: jnp.dtype | type
