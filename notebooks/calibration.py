@@ -56,14 +56,14 @@ print(f"{counts.sum():,} counts give a width of {widths[-1]:.2f} mm")
 # %% [markdown]
 # ## Through the reconstruction
 #
-# The width that gives the best *image* after 20 iterations of EM need not be the true one. Its gradient
+# The width that gives the best *image* after 80 iterations of EM need not be the true one. Its gradient
 # passes through all the iterations.
 
 
 # %%
 @jax.jit
 def reconstruct(fwhm_mm):
-    return jp.mlem(blurring(fwhm_mm), counts, iterations=20).image
+    return jp.mlem(blurring(fwhm_mm), counts, iterations=80).image
 
 
 tuned = descend(lambda w: jp.diagnostics.nrmse(reconstruct(w), phantom.activity), jnp.float32(3), 20, 0.5)
@@ -88,7 +88,7 @@ def moving(pose):
 true_pose = jnp.array([1.8, -2.4, 2.0])
 second, first_image = scan(1, moving(true_pose), phantom.activity), reconstruct(jnp.float32(6))
 poses = descend(lambda pose: jp.deviance(second, moving(pose).mean(first_image)), jnp.zeros(3), 50, 0.4)
-print("found", np.round(poses[-1], 2), "for", true_pose)
+print("found {:.2f} mm, {:.2f} mm and {:.2f} degrees".format(*poses[-1]), "for", true_pose)
 path = dict(zip(("y shift (mm)", "x shift (mm)", "angle (degrees)"), poses.T, strict=True))
 jp.plot.history(fitted=path, true={name: jnp.full(50, true_pose[i]) for i, name in enumerate(path)})
 
@@ -100,7 +100,7 @@ jp.plot.history(fitted=path, true={name: jnp.full(50, true_pose[i]) for i, name 
 # %%
 @jax.jit
 def difference(pose):
-    return jp.mlem(moving(pose), second, iterations=20).image - first_image
+    return jp.mlem(moving(pose), second, iterations=80).image - first_image
 
 
 jp.plot.compare(grid, motion_ignored=difference(jnp.zeros(3)), motion_modelled=difference(poses[-1]))
