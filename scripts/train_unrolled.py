@@ -17,7 +17,7 @@ import typer
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 import jaxpet as jp
-from jaxpet.diagnostics.metrics import psnr
+from jaxpet.diagnostics import psnr
 from jaxpet.io.output import check_writable
 from jaxpet.nn.unrolled import Unrolled
 from jaxpet.phantoms import Phantom

@@ -1,10 +1,7 @@
 """A network's weights on disk: a NumPy `.npz` archive, with a description of the architecture they fit."""
 
 import dataclasses
-import json
 import os
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,14 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxpet.io.output import staged
+from jaxpet.io.archive import Archive
 
 Net = TypeVar("Net")
 
-_FORMAT_VERSION = 1
-_HEADER = "jaxpet_weights"
-# What NumPy, zipfile and json raise on bytes that are not what they expect.
-_DAMAGE = (ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_FORMAT = Archive("jaxpet_weights", 1, "`jaxpet.nn.save`", "Copy or save it again.")
 
 
 def save(path: str | os.PathLike[str], network: PyTree, *, overwrite: bool = False) -> None:
@@ -36,14 +30,12 @@ def save(path: str | os.PathLike[str], network: PyTree, *, overwrite: bool = Fal
             raise ValueError(
                 f"`{name}` is not finite, so nothing was saved. Train with a lower learning rate."
             )
-    header = json.dumps({"version": _FORMAT_VERSION, "settings": _settings(network, "network")})
-    with staged([path], overwrite) as drafts, drafts[path].open("wb") as file:
-        np.savez(file, **{_HEADER: np.array(header)}, **arrays)  # pyright: ignore[reportArgumentType]
+    _FORMAT.write(path, _settings(network, "network"), arrays, overwrite)
 
 
 def load(path: str | os.PathLike[str], like: Net) -> Net:
     """A copy of `like` with the weights from a file. Build it as the saved one was built, with any key."""
-    settings, stored = _read(Path(path))
+    settings, stored = _FORMAT.read(Path(path))
     arrays = _arrays(like)
     saved = settings | {name: f"an array of shape {values.shape}" for name, values in stored.items()}
     given = _settings(like, "network") | {name: f"an array of shape {a.shape}" for name, a in arrays.items()}
@@ -57,29 +49,6 @@ def load(path: str | os.PathLike[str], like: Net) -> Net:
             )
     return jax.tree.map_with_path(
         lambda keys, leaf: jnp.asarray(stored[_name(keys)], leaf.dtype) if _is_weight(leaf) else leaf, like
-    )
-
-
-def _read(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                # NumPy may stop short of a member's end, where its checksum is compared.
-                if (member := archive.testzip()) is not None:
-                    raise ValueError(f"{member} fails its checksum")
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as archive:
-                arrays = dict(archive)
-            header = json.loads(str(arrays.pop(_HEADER)))
-            version = header["version"]
-            if version == _FORMAT_VERSION:
-                return dict(header["settings"]), arrays
-        except _DAMAGE as error:
-            raise ValueError(
-                f"{path} is damaged, or was not written by `jaxpet.nn.save` ({error}). Copy or save it again."
-            ) from error
-    raise ValueError(
-        f"{path} has format version {version}, but only version {_FORMAT_VERSION} is known. Upgrade jaxpet."
     )
 
 

@@ -50,7 +50,7 @@ class _Dice:
     def __init__(self, key: PRNGKeyArray) -> None:
         self.unused = jax.random.uniform(key, (_MOST_DRAWS,), jnp.float32)
 
-    def between(self, low: ArrayLike, high: ArrayLike, *shape: int) -> Array:
+    def between(self, low: float, high: float, *shape: int) -> Array:
         taken, self.unused = jnp.split(self.unused, [math.prod(shape)])
         return low + (high - low) * taken.reshape(shape)
 
@@ -157,9 +157,7 @@ def _draw(key: PRNGKeyArray, grid: ImageGrid, radius_mm: float) -> tuple[Field, 
         along = across * dice.log_between(1, longest, count)
         return _Ellipsoid(centers, dice.directions(count, ndim), along, across)
 
-    def paint(
-        maps: list[Field], solid: tuple[_Ellipsoid, Array, list[ArrayLike]]
-    ) -> tuple[list[Field], None]:
+    def paint(maps: list[Field], solid: tuple[_Ellipsoid, Array, list[Array]]) -> tuple[list[Field], None]:
         shape, present, values = solid
         part = present * share(shape.depth(point))
         return [_over(old, new, part) for old, new in zip(maps, values, strict=True)], None

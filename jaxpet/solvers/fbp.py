@@ -65,8 +65,8 @@ def fbp(
     if jnp.issubdtype(counts.dtype, jnp.inexact):
         check_nonnegative("counts", jnp.abs(as_float(counts)), "Give a dead bin 0 counts and a factor of 0.")
     rebinning = Rebinning.of(geometry, grid, max_ring_difference)
-    response = _ramp_response(geometry.shape[-1], window, cutoff)
-    result = _fbp(model, counts, rebinning, response, grid, FieldOfView.of(geometry))
+    response = jnp.asarray(_ramp_response(geometry.shape[-1], window, cutoff))
+    result = _fbp(model, counts, rebinning, jnp.asarray(response), grid, FieldOfView.of(geometry))
     if not is_traced(result) and result.status != Status.OK:
         raise ValueError(
             "The image is not finite. Check the model for bad values, and for factors close to 0."
