@@ -16,7 +16,7 @@ settings = dict(jax.config.values)
 
 @jax.jit
 def first_use(x):
-    jp.mlem, jp.projector, jp.priors
+    jp.stopping, jp.scanners, jp.mlem, jp.projector, jp.priors
     assert not {"matplotlib", "nibabel", "optax", "pydicom"} & set(sys.modules)
     [getattr(jp, name) for name in jp.__all__]
     return x

@@ -1,5 +1,6 @@
 """Reconstruction algorithms."""
 
+from jaxpet.solvers import stopping
 from jaxpet.solvers.em import Iterate, em_step, mlem
 from jaxpet.solvers.fbp import fbp
 from jaxpet.solvers.maximum_entropy import MaxEntReconstruction, MaxEntWarning, Regime, maxent
@@ -37,5 +38,6 @@ __all__ = [
     "mlaa",
     "mlem",
     "osem",
+    "stopping",
     "streamed_osem",
 ]
