@@ -21,6 +21,19 @@ def test_bad_maps_are_refused(mu, cause):
         jp.attenuation_factors(A, mu)
 
 
+def test_swapped_arguments_are_refused():
+    with pytest.raises(TypeError, match="not an operator"):
+        jp.attenuation_factors(WATER, A)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_map_per_cm_warns_but_a_steel_implant_does_not():
+    with pytest.warns(UserWarning, match="0.096.*divide it by 10"):
+        jp.attenuation_factors(A, 10 * WATER)
+    with_steel = np.where(np.arange(50) == 7, 0.066, WATER)
+    np.testing.assert_allclose(jp.attenuation_factors(A, with_steel), 0.117, atol=1e-3)
+
+
 TOF, ENDS = jp.TOF(3, 100.0, 90.0), ([[0.0, -300.0]], [[0.0, 300.0]])
 
 
