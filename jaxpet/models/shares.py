@@ -47,9 +47,7 @@ class Layout(eqx.Module):
         (events,), devices = operator.out_shape, _size(mesh, axes)
         sharding, runs, counts = NamedSharding(mesh, PartitionSpec(axes)), devices, [events]
         if own:
-            runs = len(
-                {place[0].start for place in sharding.addressable_devices_indices_map((devices,)).values()}
-            )
+            runs = len(set(_local_runs(sharding, devices).values()))
             if runs * jax.process_count() != devices:
                 raise ValueError("`own_events` needs each process to have as many of the shares to itself.")
             counts = multihost_utils.process_allgather(np.int32(events)).ravel().tolist()
@@ -136,13 +134,11 @@ class Layout(eqx.Module):
             views = self._sources().reshape(self.devices, self.run).clip(0)
             return jax.vmap(lambda views: Shares.of(operator.take_views(views), stack=False))(views)
         sharding = NamedSharding(self.mesh, self.by_device)
-        holders = sharding.addressable_devices_indices_map((self.devices,))
         with jax.ensure_compile_time_eval():
             sources = self._local_sources()
             shares = [
-                jax.device_put(Shares.of(operator.take_views(jnp.asarray(views.clip(0)))), device)
-                for device, (place,) in holders.items()
-                for views in [sources[place.start or 0]]
+                jax.device_put(Shares.of(operator.take_views(jnp.asarray(sources[run].clip(0)))), device)
+                for device, run in _local_runs(sharding, self.devices).items()
             ]
             return jax.tree.map(
                 lambda *parts: jax.make_array_from_single_device_arrays(
@@ -282,6 +278,12 @@ class ShardedOperator(LinearOperator):
 
         specs = (self.layout.by_device, self.layout.spec(y.ndim)), PartitionSpec()
         return self.layout.on_each(add, *specs)(self.shares, y)
+
+
+def _local_runs(sharding: NamedSharding, runs: int) -> dict[Any, int]:
+    """Which run each of this process's devices holds."""
+    places = sharding.addressable_devices_indices_map((runs,))
+    return {device: place[0].start or 0 for device, place in places.items() if place is not None}
 
 
 def _size(mesh: Mesh, axes: tuple[str, ...]) -> int:

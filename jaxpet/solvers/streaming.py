@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxpet._checks import all_nonnegative, check_nonnegative, check_shape, is_traced, whole_number
+from jaxpet._checks import check_nonnegative, check_shape, is_traced, whole_number
 from jaxpet.models import EmissionModel, Model
 from jaxpet.models.base import check_broadcasts
 from jaxpet.models.sharding import Sharded
 from jaxpet.solvers import loop
 from jaxpet.solvers.em import Image, check_start_can_move, start_image
 from jaxpet.solvers.osem import subset_update
-from jaxpet.solvers.result import Reconstruction
+from jaxpet.solvers.result import Reconstruction, Status
 
 # Neighbouring subsets share the file's pages, so one sweep through it reads this many bytes' worth of them.
 _SWEEP_BYTES = 2**30
@@ -70,11 +71,6 @@ def streamed_osem(
             if bar is not None:
                 loop.advance(bar)
 
-    def result(image: Image, history: list[Array], unexplained: ArrayLike) -> Reconstruction:
-        image, status = loop.judged(image, valid)
-        passes = jnp.array(history, dtype), status, jnp.int32(len(history))
-        return loop.resumed(Reconstruction(image, *passes, jnp.asarray(unexplained, jnp.int32)), init)
-
     with loop.progress_bar("OSEM", subsets * (iterations + 1), counts.size * iterations, progress) as bar:
         only_factors = {name: values for name, values in terms.items() if name == "factors"}
         sensitivities = [
@@ -83,9 +79,12 @@ def streamed_osem(
         ]
         sensitivity = sum(sensitivities[1:], sensitivities[0])
         valid = model.is_valid() & jnp.isfinite(sensitivity).all()
-        image, history = start_image(model, jnp.asarray(total, dtype), sensitivity, start), []
-        so_far = result(image, history, 0)
+        image, status = loop.judged(start_image(model, jnp.asarray(total, dtype), sensitivity, start), valid)
+        so_far = Reconstruction(image, jnp.zeros(0, dtype), status, jnp.int32(0), jnp.int32(0))
+        so_far = loop.resumed(so_far, init)
         for _ in range(iterations):
+            if so_far.status != Status.OK:
+                break
             fit, unexplained = jnp.zeros((), dtype), jnp.int32(0)
             for (index, parts), part_sensitivity in zip(
                 stream(terms | {"counts": counts}), sensitivities, strict=True
@@ -95,11 +94,11 @@ def streamed_osem(
                     model, parts, index, subsets, image.block_until_ready(), part_sensitivity
                 )
                 fit, unexplained = fit + seen[0], unexplained + seen[1]
-            history.append(fit)
-            so_far = result(image, history, unexplained)
-            if not valid & all_nonnegative(image):
-                break
-            if after_pass is not None:
+            image, status = loop.judged(image, valid)
+            # JAX would compile again for each length of the history.
+            history = jax.device_put(np.append(so_far.history, fit))
+            so_far = Reconstruction(image, history, status, so_far.iterations + 1, unexplained)
+            if after_pass is not None and status == Status.OK:
                 after_pass(so_far)
     return loop.reported(so_far)
 

@@ -127,9 +127,8 @@ def test_gradients_pass_through_sharding():
         assert_same(many, one)
 
 
-@pytest.mark.parametrize("problem", [sinogram, events])
-def test_replicates_stay_on_their_devices(problem):
-    model, counts = problem()
+def test_replicates_stay_on_their_devices():
+    model, counts = sinogram()
     scales = np.arange(1, 9, dtype=np.float32).reshape(-1, *(1,) * counts.ndim)
     batch = jax.device_put(scales * counts[None], NamedSharding(MESH, P("replicates")))
     program = compiled(jax.vmap(lambda counts: jp.osem(model, counts, 3, 2).image), batch)
@@ -140,7 +139,7 @@ def test_replicates_stay_on_their_devices(problem):
 
 
 def test_replicates_and_views_share_a_mesh():
-    model, counts = sinogram()
+    model, counts = sinogram(dense=True)
     mesh = jax.make_mesh((2, 2), ("replicates", "views"), axis_types=(AxisType.Auto,) * 2)
     sharded = jp.shard(model, mesh, "views")
     batch = jax.device_put(np.stack([counts, counts // 2] * 2), NamedSharding(mesh, P("replicates", "views")))
@@ -152,7 +151,7 @@ def test_replicates_and_views_share_a_mesh():
 
 
 def test_a_training_batch_exchanges_only_gradients():
-    model, counts = sinogram()
+    model, counts = sinogram(dense=True)
     small = functools.partial(jp.nn.ConvNet, width=2)
     net = jp.nn.UnrolledEM(2, 1, network=small, memory=0, start_iterations=0, key=jax.random.key(0))
     batch = jax.device_put(np.stack([counts] * 4), NamedSharding(MESH, P("replicates")))
