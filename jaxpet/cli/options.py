@@ -151,6 +151,12 @@ class Reconstruct:
     beta: Annotated[float | None, _option("WEIGHT", "For map: more is smoother. By default 0.01.", min=0)] = (
         None
     )
+    checkpoint: Annotated[
+        Path | None, _option("FILE", "Resumes a killed run. By default the image's name with .checkpoint.")
+    ] = None
+    checkpoint_every: Annotated[
+        int | None, _option("N", "Passes between checkpoints. By default a billion bins' worth.", min=1)
+    ] = None
     smooth_mm: Annotated[str | None, _option("Z,Y,X", "FWHM of a Gaussian filter on the result.")] = None
 
     def refuse(self, reason: str, *names: str) -> None:

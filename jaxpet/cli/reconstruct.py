@@ -14,6 +14,7 @@ from jaxtyping import ArrayLike
 from jaxpet import io
 from jaxpet._checks import check_nonnegative
 from jaxpet.cli import corrections, images, numbers, picture
+from jaxpet.cli.checkpoint import Checkpoint
 from jaxpet.cli.corrections import Report
 from jaxpet.cli.defaults import default_mash, default_span
 from jaxpet.cli.filters import smoothed
@@ -51,6 +52,10 @@ def run(options: Reconstruct) -> None:
     preview, record = options.preview or output.with_name(f"{stem}.png"), output.with_name(f"{stem}.json")
     picture.prepare(preview)
     check_writable([*outputs, preview, record], options.overwrite)
+    saved = options.checkpoint or output.with_name(f"{stem}.checkpoint")
+    if saved.resolve() in [path.resolve() for path in (*outputs, preview, record)]:
+        raise ValueError(f"--checkpoint {saved} is also an output. Choose another name.")
+    check_writable([saved], overwrite=True)
 
     if isinstance(source, io.Sinogram):
         lines = source.geometry
@@ -75,7 +80,8 @@ def run(options: Reconstruct) -> None:
     else:
         method, model, counts = _unbinned(options, source, setting, report)
     report("method", str(method))
-    image = method.solve(model, counts, grid)
+    checkpoint = Checkpoint(saved, options.checkpoint_every, repr(method), model, counts, report)
+    image = method.solve(model, counts, grid, checkpoint)
     if not image.any():
         raise ValueError("The image is empty: no counts cross the grid. Check the grid and the factors.")
     image = np.asarray(image if smoothing is None else smoothed(image, smoothing), np.float32)
@@ -86,6 +92,7 @@ def run(options: Reconstruct) -> None:
         io.write_image(drafts[output], image, grid, position=position)
         picture.save(figure, drafts[preview])
         _write_record(drafts[record], options, grid, steps)
+    saved.unlink(missing_ok=True)
     show({"image": str(output), "picture": str(preview), "settings": str(record)})
 
 

@@ -49,7 +49,7 @@ def test_a_point_in_a_petsird_file_comes_back_in_its_place(jaxpet, tmp_path, no_
 
 
 def test_an_mmr_list_is_histogrammed_with_its_gaps_and_randoms(jaxpet, tmp_path, monkeypatch):
-    def stop(self, model, counts, grid):
+    def stop(self, model, counts, *_):
         seen.update(model=model, counts=counts)
         raise ValueError("stop")
 

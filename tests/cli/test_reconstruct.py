@@ -189,7 +189,7 @@ def test_a_sparse_2d_scan_is_smoothed_in_the_picture_but_not_in_the_file(jaxpet,
     ],
 )
 def test_a_bad_option_stops_the_run_before_it_starts(jaxpet, scan, tmp_path, monkeypatch, options, cause):
-    for solver in ("osem", "mlem", "maxent", "map_estimate"):
+    for solver in ("osem", "streamed_osem", "mlem", "maxent", "map_estimate"):
         monkeypatch.delattr(jp.solvers, solver)
     message = jaxpet("reconstruct", "prompts.hs", *options.split(), status=1)
     assert message.startswith("Error: ") and message.count("\n") == 1 and cause in message
