@@ -19,8 +19,9 @@ import jax
 import numpy as np
 
 import jaxpet as jp
+from jaxpet.geometry.resampling import resample
 from jaxpet.physics import EnergyWindow, simulate_scatter
-from jaxpet.physics.scatter.coarse import averaged, coarser
+from jaxpet.physics.scatter.coarse import coarser
 from jaxpet.physics.scatter.simulation import LEAST_MU, coarse_scanner, point_grid, voxel_mm
 
 GRID = jp.ImageGrid((127, 285, 285), (2.03125, 2.08626, 2.08626))
@@ -69,7 +70,7 @@ def run_stir(phantom: jp.phantoms.Phantom, folder: Path) -> tuple[float, np.ndar
     mu_per_cm = 10 * phantom.mu
     images = {"activity": (phantom.activity, grid), "mu": (mu_per_cm, grid), "points": (mu_per_cm, POINTS)}
     for name, (values, target) in images.items():
-        jp.io.write_image(folder / f"{name}.hv", averaged(values, GRID, target), target)
+        jp.io.write_image(folder / f"{name}.hv", resample(values, GRID, target), target)
     template = folder / "template.hs"
     jp.io.write_sinogram(template, np.zeros(COARSE.shape, np.float32), COARSE)
     header = re.sub("(?im)^(?= *end scanner parameters)", STIR_SCANNER_KEYS, template.read_text())
@@ -103,7 +104,7 @@ def main() -> None:
         print(f"Relative L2 difference {error:.1%}; ratio of totals {scatter.sum() / theirs.sum():.3f}.")
     else:
         print("\nSTIR's simulate_scatter is not on the PATH.")
-    points = int((averaged(phantom.mu, GRID, POINTS) >= LEAST_MU).sum())
+    points = int((resample(phantom.mu, GRID, POINTS) >= LEAST_MU).sum())
     print(f"{points} scatter points, {COARSE.shape} coarse bins, {os.cpu_count()} cores.")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxpet.geometry import ImageGrid, ParallelBeam, Scanner, SinogramGeometry
-from jaxpet.io.contents import Geometry
+from jaxpet.geometry.sinogram import Geometry
 
 # About what clinical protocols use: 2 or 3 passes over some 20 subsets.
 _UPDATES = 40

@@ -8,11 +8,10 @@ import numpy as np
 from jaxpet import io
 from jaxpet.cli import numbers
 from jaxpet.cli.defaults import axial_range_mm, crystal_grid, default_grid
-from jaxpet.cli.filters import gaussian
 from jaxpet.cli.info import describe_grid
 from jaxpet.cli.options import Reconstruct
 from jaxpet.geometry import ImageGrid, ParallelBeam, Scanner
-from jaxpet.io.contents import Geometry
+from jaxpet.geometry.sinogram import Geometry
 from jaxpet.io.files import check_placed, states_origin
 from jaxpet.io.patient import Origin
 from jaxpet.physics import GaussianBlur
@@ -52,7 +51,7 @@ def blur_for(option: str, fwhm_mm: str | None, grid: ImageGrid) -> GaussianBlur 
         return None
     if not 0 <= min(widths) <= max(widths) <= max(grid.size_mm):
         raise ValueError(f"{option} is {fwhm_mm}, but it must lie between 0 and the image's size.")
-    return gaussian(grid, widths)
+    return GaussianBlur(grid, widths)
 
 
 def attenuation_map(

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
-from jaxpet.cli.filters import gaussian, smoothed
+from jaxpet.cli.filters import smoothed
 from jaxpet.geometry import ImageGrid
+from jaxpet.physics import GaussianBlur
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,7 +38,7 @@ def preview(image: Float[np.ndarray, "..."], grid: ImageGrid, title: str, counts
         cells = max(1, counts / _COUNTS_IN_A_CELL)
         fwhm_mm = float(f"{(math.prod(sides) / cells) ** (1 / max(1, len(sides))):.2g}")
         if fwhm_mm > grid.voxel_mm[-1]:
-            image = smoothed(image, gaussian(grid, [fwhm_mm] * grid.ndim))
+            image = smoothed(image, GaussianBlur(grid, fwhm_mm))
             title += f"\nFew counts: smoothed by {fwhm_mm:g} mm for this picture only"
     top = scale_top(image)
     shown = np.minimum(image, top)

@@ -9,7 +9,7 @@ from jaxpet import io
 from jaxpet._checks import check_nonnegative
 from jaxpet.cli.info import describe_geometry
 from jaxpet.geometry import ParallelBeam
-from jaxpet.io.contents import Geometry
+from jaxpet.geometry.sinogram import Geometry
 
 PerBin = Float[np.ndarray, "..."]
 

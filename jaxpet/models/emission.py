@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced
-from jaxpet.models.base import Model, per_bin
+from jaxpet.models.base import Model, checked_operator, per_bin
 from jaxpet.models.likelihood import log_likelihood
 from jaxpet.models.poisson import check_key, sample_poisson
 from jaxpet.operators import LinearOperator
@@ -28,12 +28,7 @@ class EmissionModel(Model):
     def __init__(
         self, operator: LinearOperator, factors: ArrayLike = 1.0, background: ArrayLike = 0.0
     ) -> None:
-        if not isinstance(operator, LinearOperator):
-            raise TypeError(
-                f"`operator` is a {type(operator).__name__}, not an operator. "
-                "Use `projector(geometry, grid)` or `MatrixOperator(matrix)`."
-            )
-        self.operator = operator
+        self.operator = checked_operator(operator)
         self.factors = per_bin("factors", factors, operator.out_shape)
         self.background = per_bin("background", background, operator.out_shape)
 

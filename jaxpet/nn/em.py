@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxpet._arithmetic import ratio
 from jaxpet.nn.convolution import ConvNet
-from jaxpet.nn.unrolled import UPDATE_GAIN, Network, NetworkMaker, Start, Unrolled, evaluate, relative
+from jaxpet.nn.unrolled import UPDATE_GAIN, Network, NetworkMaker, Start, Unrolled, evaluate
 from jaxpet.solvers.em import Image
 
 _FIRST_STRENGTH = 20.0
@@ -61,7 +62,7 @@ class UnrolledEM(Unrolled):
         return jnp.zeros_like(start.image, shape=(self.memory, *start.image.shape))
 
     def step(self, stage: Regulariser, start: Start, image: Image, memory: Array) -> tuple[Image, Array]:
-        em = relative(start.at(image).next_image, start.scale)
+        em = ratio(start.at(image).next_image, start.scale)
         change, memory = evaluate(stage.network, [em, start.image - em, UPDATE_GAIN * (em - image)], memory)
         return merge(em, em + change, jnp.exp(stage.log_strength)), memory
 

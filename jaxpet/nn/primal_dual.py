@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxpet._arithmetic import ratio
 from jaxpet.nn.convolution import ConvNet
 from jaxpet.nn.unrolled import (
     UPDATE_GAIN,
@@ -15,7 +16,6 @@ from jaxpet.nn.unrolled import (
     Start,
     Unrolled,
     evaluate,
-    relative,
     typical,
 )
 from jaxpet.solvers.em import Image
@@ -82,16 +82,14 @@ class LearnedPrimalDual(Unrolled):
         iterate = start.at(image)
         unit = typical(iterate.mean, iterate.mean)
         # The network must not see a sharded model's padding.
-        counts, mean = (
-            relative(iterate.model.collect(bins), unit) for bins in (iterate.counts, iterate.mean)
-        )
+        counts, mean = (ratio(iterate.model.collect(bins), unit) for bins in (iterate.counts, iterate.mean))
         residual = (counts - mean) / (mean + _FLOOR)
         correction, dual_memory = jax.vmap(functools.partial(evaluate, stage.dual))(
             [_sinograms(residual), _sinograms(mean)], memory.dual
         )
         dual = iterate.model.place(residual + correction.reshape(residual.shape))
 
-        update = image * relative(iterate.model.backproject(dual), iterate.sensitivity)
+        update = image * ratio(iterate.model.backproject(dual), iterate.sensitivity)
         inputs = [image, start.image - image, UPDATE_GAIN * update]
         change, primal_memory = evaluate(stage.primal, inputs, memory.primal)
         return jax.nn.relu(image + update + change), Memories(primal_memory, dual_memory)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from jaxpet._arithmetic import ratio
 from jaxpet._checks import whole_number
 from jaxpet.models import Model
 from jaxpet.nn.convolution import checked_ndim
@@ -38,7 +39,7 @@ class Start(NamedTuple):
 
     @property
     def image(self) -> Image:
-        return relative(self.iterate.image, self.scale)
+        return ratio(self.iterate.image, self.scale)
 
     def at(self, image: Image) -> Iterate:
         """The iterate of an image given in units of `scale`."""
@@ -111,14 +112,9 @@ class Unrolled(eqx.Module):
         """One iteration, on an image in units of `start.scale`."""
 
 
-def relative(values: Array, unit: Array) -> Array:
-    """`values / unit`, and 0 with a finite gradient where the unit is 0."""
-    return jnp.where(unit > 0, values / jnp.where(unit > 0, unit, 1), 0)
-
-
 def typical(values: Array, weights: Array) -> Float[Array, ""]:
     """A weighted mean that cannot overflow."""
-    return (values * relative(weights, weights.sum())).sum()
+    return (values * ratio(weights, weights.sum())).sum()
 
 
 def evaluate(network: Network, inputs: list[Array], memory: Array) -> tuple[Array, Array]:

@@ -30,11 +30,13 @@ class LinearOperator(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def in_shape(self) -> Shape: ...
+    def in_shape(self) -> Shape:
+        """The shape of its input."""
 
     @property
     @abc.abstractmethod
-    def out_shape(self) -> Shape: ...
+    def out_shape(self) -> Shape:
+        """The shape of its output."""
 
     @abc.abstractmethod
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -54,6 +56,7 @@ class LinearOperator(eqx.Module):
 
     @property
     def T(self) -> "LinearOperator":
+        """The adjoint, as an operator."""
         return Transposed(self)
 
     def __matmul__(self, inner: "LinearOperator") -> "LinearOperator":
@@ -204,6 +207,9 @@ class Scaled(_Wrapper):
 
     def apply_adjoint(self, y: Float[Array, "..."]) -> Float[Array, "..."]:
         return self.scale.astype(y.dtype) * self.operator.apply_adjoint(y)
+
+    def apply_adjoint_to_broadcast(self, y: Float[Array, "..."]) -> Float[Array, "..."]:
+        return self.scale.astype(y.dtype) * self.operator.apply_adjoint_to_broadcast(y)
 
     def take_views(self, views: Int[Array, " view"]) -> LinearOperator:
         return Scaled(self.operator.take_views(views), self.scale)

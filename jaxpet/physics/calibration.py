@@ -23,6 +23,7 @@ HALF_LIFE_S = MappingProxyType(
         "Zr-89": 78.42 * 3600,
     }
 )
+"""The half-lives of common nuclides, in seconds."""
 
 
 def mean_decay(

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import as_float, is_traced
 from jaxpet.geometry import ImageGrid, Lines
+from jaxpet.geometry.grid import checked_grid
 from jaxpet.operators.base import LinearOperator, Shape
 from jaxpet.operators.primitive import apply_kernels
 
@@ -51,9 +52,7 @@ class RigidMotion(LinearOperator):
         angles_deg: Numbers | None = None,
         pivot_mm: Numbers | None = None,
     ) -> None:
-        if not isinstance(grid, ImageGrid):
-            raise TypeError(f"`grid` is a {type(grid).__name__}. Use `ImageGrid(shape, voxel_mm)`.")
-        self.grid = grid
+        self.grid = checked_grid(grid)
         self.shift_mm = _checked("shift_mm", shift_mm, grid.ndim)
         self.angles_deg = _checked("angles_deg", angles_deg, math.comb(grid.ndim, 2))
         self.pivot_mm = _checked("pivot_mm", pivot_mm, grid.ndim)

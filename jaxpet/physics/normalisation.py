@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxpet._arithmetic import ratio
 from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced, whole_number
 from jaxpet.geometry import Scanner, SinogramGeometry
 from jaxpet.operators.rows import TAPS, stored, take_rows
@@ -219,11 +220,6 @@ def _fit(
     (_, values), _ = jax.lax.scan(step, (live, live), length=iterations)
     seen, expected = counts_by_crystal(values)
     return values, ratio(seen.sum(), expected.sum(), 0)
-
-
-def ratio(top: Array, bottom: Array, otherwise: ArrayLike) -> Array:
-    """`top / bottom`, or `otherwise` where `bottom` is not positive, with a finite gradient."""
-    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), otherwise)
 
 
 def _power(base: Array, exponent: float) -> Array:

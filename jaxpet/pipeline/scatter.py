@@ -7,12 +7,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxpet._arithmetic import ratio
 from jaxpet._checks import check_shape, is_traced, whole_number
 from jaxpet.geometry import ImageGrid, SinogramGeometry
 from jaxpet.models import EmissionModel
 from jaxpet.models.base import per_bin
 from jaxpet.physics import EnergyWindow, attenuation_factors, fit_tails, scatter_tails, simulate_scatter
-from jaxpet.physics.normalisation import check_geometry, pairs_or_one, ratio
+from jaxpet.physics.normalisation import check_geometry, pairs_or_one
 from jaxpet.physics.scatter.coarse import coarser
 from jaxpet.physics.scatter.simulation import checked_grid, checked_mu, voxel_mm
 from jaxpet.pipeline.bins import plus, times

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpet._checks import is_traced, whole_number
-from jaxpet.geometry import ImageGrid
+from jaxpet.geometry.grid import ImageGrid, checked_grid
 from jaxpet.operators.base import LinearOperator, Shape
 from jaxpet.operators.rows import take_rows
 from jaxpet.priors.base import Scalar, parameter
-from jaxpet.priors.neighbours import checked_anatomy, checked_grid, most_similar, offsets
+from jaxpet.priors.neighbours import checked_anatomy, most_similar, offsets
 
 
 class KernelOperator(LinearOperator):

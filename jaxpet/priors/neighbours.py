@@ -16,12 +16,6 @@ from jaxpet.operators.rows import stored
 _VOXELS_AT_ONCE = 4096
 
 
-def checked_grid(grid: ImageGrid) -> ImageGrid:
-    if not isinstance(grid, ImageGrid):
-        raise TypeError(f"`grid` is a {type(grid).__name__}, not a grid. Use `ImageGrid(shape, voxel_mm)`.")
-    return grid
-
-
 def checked_anatomy(anatomy: ArrayLike, shape: tuple[int, ...]) -> Float[Array, "..."]:
     if jnp.shape(anatomy) != shape:
         raise ValueError(

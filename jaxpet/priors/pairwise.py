@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, UInt32
 
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape, whole_number
-from jaxpet.geometry import ImageGrid
+from jaxpet.geometry.grid import ImageGrid, checked_grid
 from jaxpet.operators.rows import stored, total
 from jaxpet.priors.base import Image, Prior, Scalar, parameter
-from jaxpet.priors.neighbours import checked_anatomy, checked_grid, most_similar, offsets, shifter
+from jaxpet.priors.neighbours import checked_anatomy, most_similar, offsets, shifter
 
 Pairwise = TypeVar("Pairwise", bound="PairwisePrior")
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxpet._arithmetic import ratio
 from jaxpet._checks import whole_number
 from jaxpet.geometry import ImageGrid, ParallelBeam, SinogramGeometry
 
@@ -55,21 +56,17 @@ class Rebinning(NamedTuple):
         )
         # A line counts in proportion to its sensitivity, and not at all if one of its TOF bins is dead.
         weights = factors.min(axis=0)
-        trues = ((counts - background) * _ratio(weights[None], factors)).sum(axis=0)
+        trues = ((counts - background) * ratio(weights[None], factors)).sum(axis=0)
         trues /= jnp.sqrt(1 + (self.climb_mm[:, None, None] / self.length_mm[None]) ** 2)
         trues, weights = (
             jnp.tensordot(self.slice_weights, values, 1, precision="highest")
             for values in jnp.broadcast_arrays(trues, weights)
         )
         live = weights > 0
-        sinograms = _filled(_ratio(trues, weights), live, axis=2)
+        sinograms = _filled(ratio(trues, weights), live, axis=2)
         sinograms = _filled(sinograms, live.any(axis=2, keepdims=True), axis=1)
         bordered = jnp.pad(_sampled(sinograms, self.view_positions, axis=1), ((0, 0), (0, 0), (1, 1)))
         return _sampled(bordered, self.radial_positions, axis=2)
-
-
-def _ratio(values: Array, weights: Array) -> Array:
-    return jnp.where(weights > 0, values / jnp.where(weights > 0, weights, 1), 0)
 
 
 def _filled(values: Sinograms, live: Bool[Array, "_ _ _"], axis: int) -> Sinograms:

@@ -34,6 +34,7 @@ class Posterior(eqx.Module):
 
     @property
     def mean(self) -> Float[Array, "..."]:
+        """The posterior mean of the expected counts."""
         # Differences keep a bin that never varies at exactly its value, which an exact fit depends on.
         return self.samples[0] + (self.samples - self.samples[:1]).mean(axis=0)
 

@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpet.geometry import ImageGrid
+from jaxpet.geometry.resampling import resample
 from jaxpet.operators.rows import TAPS, as_index, clamp, stored, weighted_rows
-from jaxpet.physics.scatter.coarse import averaged, coarser
+from jaxpet.physics.scatter.coarse import coarser
 
 PerLeg = Float[Array, "crystal ring point"]
 # The real and imaginary parts, kept apart because XLA does not vectorise complex numbers.
@@ -41,7 +42,7 @@ class Sampler(NamedTuple):
     @classmethod
     def of(cls, image: Float[Array, "z y x"], grid: ImageGrid, voxel_mm: float, layout: Layout) -> "Sampler":
         coarse = coarser(grid, voxel_mm)
-        columns = jnp.pad(jnp.moveaxis(averaged(image, grid, coarse), 0, -1), ((1, 2), (1, 2), (0, 0)))
+        columns = jnp.pad(jnp.moveaxis(resample(image, grid, coarse), 0, -1), ((1, 2), (1, 2), (0, 0)))
         along, level_z = layout.fractions[:, None, None], layout.level_z[None, None]
         z = level_z + along * (layout.ring_z[None, :, None] - level_z)
         slices = jnp.asarray(coarse.axes_mm()[0], image.dtype)[None, :, None, None]

@@ -12,9 +12,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import as_float, check_nonnegative, check_shape, positive_number
 from jaxpet.geometry import TOF, ImageGrid, Scanner, SinogramGeometry
+from jaxpet.geometry.resampling import resample
 from jaxpet.operators.rows import stored, total
 from jaxpet.physics.normalisation import check_geometry
-from jaxpet.physics.scatter.coarse import averaged, coarser
+from jaxpet.physics.scatter.coarse import coarser
 from jaxpet.physics.scatter.compton import EnergyWindow, angular_density, attenuation_gain
 from jaxpet.physics.scatter.legs import Layout, Legs, Sampler, trace_legs
 from jaxpet.physics.scatter.upsampling import Upsampling
@@ -182,7 +183,7 @@ def _simulate(
     activity: Array, mu: Array, grid: ImageGrid, mu_grid: ImageGrid, plan: _Plan, window: EnergyWindow
 ) -> Float[Array, "tof plane view radial"]:
     samplers = [Sampler.of(*image, plan.voxel_mm, plan.layout) for image in ((activity, grid), (mu, mu_grid))]
-    at_points = averaged(mu, mu_grid, plan.points).reshape(plan.points.shape[0], -1).T[plan.columns]
+    at_points = resample(mu, mu_grid, plan.points).reshape(plan.points.shape[0], -1).T[plan.columns]
     cross_section = jnp.where(at_points < LEAST_MU, 0, at_points) * math.prod(plan.points.voxel_mm)
 
     # With the empty columns last, whole groups of them are skipped, and no shape depends on the map.

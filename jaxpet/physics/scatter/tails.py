@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxpet._arithmetic import ratio
 from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced, positive_number
 from jaxpet.geometry import ImageGrid, SinogramGeometry
 from jaxpet.geometry.tof import FWHM_PER_SIGMA
-from jaxpet.physics.normalisation import check_geometry, ratio, summed_tof
+from jaxpet.physics.normalisation import check_geometry, summed_tof
 from jaxpet.physics.scatter.simulation import checked_mu
 from jaxpet.projectors import projector
 
