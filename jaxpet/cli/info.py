@@ -14,11 +14,12 @@ from jaxpet.io.files import contents_of, format_of
 
 def run(options: Info) -> None:
     file, kind = options.file, contents_of(options.file)
+    # Read first: any folder passes for DICOM until then.
+    layout = io.read_listmode(file) if kind == "list mode" else io.read_layout(file)
     show({"format": f"{format_of(file)} {kind}"})
-    if kind == "list mode":
-        _show_listmode(io.read_listmode(file), options.layout_only)
+    if isinstance(layout, io.ListMode):
+        _show_listmode(layout, options.layout_only)
         return
-    layout = io.read_layout(file)
     show({"image": describe_grid(layout)} if isinstance(layout, ImageGrid) else describe_geometry(layout))
     if options.layout_only:
         return

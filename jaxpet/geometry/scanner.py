@@ -99,7 +99,8 @@ class Scanner(eqx.Module):
         z, ring = table[..., 0].mean(axis=1), table[..., 1:].mean(axis=0)
         if (np.diff(z) <= 0).any():
             raise ValueError(
-                "The rings of `positions_mm` are not in order of z. Sort them, or pass a flat table."
+                "The rings of `positions_mm` are not in order of z. Check that points are (z, y, x), "
+                "then sort the rings or pass a flat table."
             )
         radius_mm = float(np.linalg.norm(ring, axis=1).mean())
         regular = cls(tuple(map(tuple, ring.tolist())), tuple(z.tolist()), radius_mm, 0.0, False, name)

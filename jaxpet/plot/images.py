@@ -160,6 +160,8 @@ def _array(name: str, image: Any) -> np.ndarray:
     """The voxels of a phantom, a reconstruction, a file or a bare array."""
     held = (getattr(image, field) for field in ("activity", "image", "values") if hasattr(image, field))
     array = np.asarray(next(held, image))
+    if array.dtype == object:
+        raise TypeError(f"`{name}` is a {type(image).__name__}. Pass an image that it holds.")
     if array.ndim not in (2, 3):
         raise ValueError(
             f"`{name}` has shape {array.shape}, but an image is (y, x) or (z, y, x). "

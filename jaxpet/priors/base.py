@@ -71,6 +71,8 @@ class Function(Prior):
     beta: Scalar
 
     def __init__(self, function: Callable[[Image], ArrayLike], beta: ArrayLike = 1.0) -> None:
+        if isinstance(function, type):
+            raise TypeError(f"The prior is a class. Build one first: `{function.__name__}(grid, beta)`.")
         if not callable(function):
             raise TypeError(
                 f"The prior is a {type(function).__name__}, which cannot be called. "

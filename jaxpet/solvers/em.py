@@ -124,6 +124,7 @@ def mlem(
     """
     counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
     check_start_can_move(counts, start)
+    loop.check_callbacks(record, stop)
     iterations = whole_number("iterations", iterations, 0)
     with loop.progress_bar(
         "EM-ML", iterations, counts.size * iterations, progress, model, counts, start

@@ -61,6 +61,14 @@ def checked_subsets(model: Model, subsets: int) -> int:
     return subsets
 
 
+def check_callbacks(record: Any, stop: Any = None) -> None:
+    """Raise for a name or a threshold in place of a function."""
+    cases = ("record", record, "lambda it: it.image"), ("stop", stop, "stopping.DualityGap(100.0)")
+    for name, value, example in cases:
+        if value is not None and (isinstance(value, type) or not callable(value)):
+            raise TypeError(f"`{name}` is {value!r}. Pass a function of an iterate, such as `{example}`.")
+
+
 def working_dtype(*arrays: Array | None) -> jnp.dtype:
     """float64 if the caller passed any of these arrays in it, otherwise float32."""
     is_double = any(a is not None and a.dtype == jnp.float64 for a in arrays)

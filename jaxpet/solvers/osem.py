@@ -32,6 +32,7 @@ def osem(
     """
     counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
     check_start_can_move(counts, start)
+    loop.check_callbacks(record)
     subsets, iterations = loop.checked_subsets(model, subsets), whole_number("iterations", iterations, 0)
     # The sensitivities take one step for each subset too.
     steps = subsets * (iterations + 1)

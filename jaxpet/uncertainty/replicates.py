@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxpet._checks import as_float, check_nonnegative, check_shape, checked_mask, is_traced, whole_number
 from jaxpet.models import EmissionModel, Model
-from jaxpet.models.poisson import sample_poisson
+from jaxpet.models.poisson import check_key, sample_poisson
 from jaxpet.operators.rows import even_parts
 from jaxpet.solvers import Reconstruction, Status, loop, mlem
 
@@ -141,6 +141,7 @@ class Trial(eqx.Module):
         options: dict[str, Any],
         regions: Mapping[str, ArrayLike] | None,
     ) -> "Trial":
+        check_key(key)
         if not callable(estimator):
             raise TypeError(f"`estimator` is a {type(estimator).__name__}. Pass a function, such as `mlem`.")
         if not isinstance(regions, Mapping | None):

@@ -76,6 +76,7 @@ def map_estimate(
     """
     counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
     passes = whole_number("passes", passes, 0)
+    loop.check_callbacks(record)
     if not isinstance(prior, Prior):
         prior = Function(_no_penalty if prior is None else prior)
     if not isinstance(method, Method):
@@ -88,7 +89,7 @@ def map_estimate(
     if not is_traced(result) and result.status == Status.DIVERGED:
         warnings.warn(
             "The run diverged, and its image is 0. Use a shorter step or the default method, and check that "
-            "the prior is finite and has a lower bound.",
+            "the prior has a lower bound and a finite gradient, which `sqrt(d**2)` lacks at 0.",
             DivergenceWarning,
             stacklevel=2,
         )
