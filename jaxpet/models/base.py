@@ -125,7 +125,7 @@ def checked_operator(operator: LinearOperator) -> LinearOperator:
 
 
 def check_broadcasts(name: str, values: ArrayLike, shape: tuple[int, ...]) -> None:
-    given = jnp.shape(values)
+    given = np.shape(values)
     if len(given) > len(shape) or any(
         n not in (1, m) for n, m in zip(given[::-1], shape[::-1], strict=False)
     ):

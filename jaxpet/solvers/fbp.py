@@ -12,6 +12,7 @@ from jaxpet._checks import as_float, check_nonnegative, is_traced
 from jaxpet.geometry import ImageGrid, ParallelBeam, SinogramGeometry
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.models import EmissionModel
+from jaxpet.models.shares import ShardedOperator
 from jaxpet.operators.base import Composed, LinearOperator, Scaled
 from jaxpet.solvers import loop
 from jaxpet.solvers.rebinning import Rebinning
@@ -148,6 +149,8 @@ def _with_four_axes(values: Array, image_ndim: int) -> Float[Array, "tof plane v
 
 def _scale(operator: LinearOperator) -> ArrayLike:
     """The product of the numbers that multiply the parts of an operator."""
+    if isinstance(operator, ShardedOperator):
+        return _scale(operator.shares.own())
     if isinstance(operator, Scaled):
         return operator.scale * _scale(operator.operator)
     if isinstance(operator, Composed):

@@ -98,6 +98,12 @@ def test_sums_tof_bins_of_a_subset_and_divides_by_the_operators_scale():
     np.testing.assert_allclose(image, truth, atol=0.01)
 
 
+def test_a_sharded_model_keeps_the_operators_scale():
+    truth, integrals = blob(BEAM, GRID)
+    model = jp.shard(jp.EmissionModel(3 * Unused(BEAM.shape)))
+    np.testing.assert_allclose(jp.fbp(model, 3 * integrals, BEAM, GRID).image, truth, atol=0.01)
+
+
 def test_smoother_windows_keep_the_mean_and_lower_the_noise():
     truth, integrals = blob(BEAM, GRID)
     model, counts = scan(BEAM, integrals)

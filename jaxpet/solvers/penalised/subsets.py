@@ -41,9 +41,7 @@ class SubsetMethod(Method):
         if self.subsets is None:
             most = max(1, min(_SUBSETS, views // _FEWEST_VIEWS))
             return min(range(most, most * 3 // 4, -1), key=lambda n: round(20 * (-views % n) / max(views, 1)))
-        if self.subsets > views:
-            raise ValueError(f"`subsets={self.subsets}` exceeds the {views} views. Use at most {views}.")
-        return self.subsets
+        return loop.checked_subsets(model, self.subsets)
 
     def split(
         self, model: Model, counts: Array, prior: Prior, dtype: jnp.dtype | type
