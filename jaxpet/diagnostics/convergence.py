@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxpet._checks import is_traced, whole_number
 from jaxpet.diagnostics.convergence_terms import ConvergenceRecorder, ConvergenceTerms, first_iterate
 from jaxpet.models import Model
-from jaxpet.solvers import Iterate, Reconstruction, Status, loop, mlem
+from jaxpet.solvers import Reconstruction, Status, loop, mlem
 
 Margins = dict[str, Float[Array, "*batch iteration"]]
 
@@ -87,7 +87,7 @@ def check_convergence(
     iterations = whole_number("iterations", iterations)
     given = reference is not None
     if reference is None:
-        reference = mlem(model, counts, _REFERENCE_RUN_FACTOR * iterations, start, record=_nothing)
+        reference = mlem(model, counts, _REFERENCE_RUN_FACTOR * iterations, start, record=loop.nothing)
     recorder = ConvergenceRecorder(model, counts, reference)
     run = mlem(model, counts, iterations, start, record=recorder)
     report, reachable = _report(model, counts, start, recorder, run)
@@ -104,10 +104,6 @@ def excess_bounds(terms: ConvergenceTerms) -> tuple[Float[Array, " iterate"], Fl
     """
     k = np.arange(len(terms.distance))
     return terms.distance[0] / (k + 1), terms.distance[k // 2] / (k - k // 2 + 1)
-
-
-def _nothing(_: Iterate) -> None:
-    return None
 
 
 @eqx.filter_jit

@@ -36,6 +36,7 @@ class Iterate:
 
     @functools.cached_property
     def log_likelihood(self) -> Float[Array, ""]:
+        """That of the model, at no further projection."""
         return self.model.log_likelihood(self.counts, self.image, self.mean)
 
     @functools.cached_property
@@ -47,6 +48,7 @@ class Iterate:
 
     @functools.cached_property
     def next_image(self) -> Image:
+        """The image after one more EM update."""
         return multiplied(self.image, self.gain)
 
 

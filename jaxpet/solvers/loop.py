@@ -84,6 +84,10 @@ def inputs_are_valid(model: Model, *arrays: Array | None) -> Bool[Array, ""]:
     return model.is_valid() & all_nonnegative(*(array for array in arrays if array is not None))
 
 
+def nothing(_: Any) -> None:
+    """The `record` of a run whose history is not needed."""
+
+
 def count_unexplained(counts: Array, mean: Float[Array, "..."]) -> Int[Array, ""]:
     return ((counts > 0) & (mean <= 0)).sum(dtype=jnp.int32)
 

@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxpet._checks import is_traced, whole_number
 from jaxpet.models import EmissionModel
+from jaxpet.solvers import trees
 from jaxpet.solvers.em import Image
-from jaxpet.solvers.maximum_entropy import Problem, trees
+from jaxpet.solvers.maximum_entropy import Problem
 from jaxpet.solvers.maximum_entropy.best_fit import majoriser, rough_fit
 from jaxpet.solvers.maximum_entropy.noise import Bins, Gaussian, Scalar
 from jaxpet.uncertainty.posterior import Posterior

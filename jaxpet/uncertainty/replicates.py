@@ -40,6 +40,7 @@ class Spread(eqx.Module):
 
     @property
     def bias(self) -> Float[Array, "..."]:
+        """The mean less the truth."""
         if self.truth is None:
             raise ValueError("A bootstrap has no truth to measure a bias from. Use `replicate_study`.")
         return self.mean - jnp.broadcast_to(self.truth, self.mean.shape)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import as_float
-from jaxpet.solvers.em import Image, Iterate, mlem
+from jaxpet.solvers import loop
+from jaxpet.solvers.em import Image, mlem
 from jaxpet.solvers.maximum_entropy.best_fit import rough_fit
 from jaxpet.solvers.maximum_entropy.noise import Gaussian, Scalar
 from jaxpet.solvers.maximum_entropy.problem import Problem
@@ -42,13 +43,11 @@ def default_bound(problem: Problem, progress: bool | None) -> Scalar:
         expected = jnp.full_like(reached, math.prod(problem.model.data_shape))
     else:
         start = problem.flat_start()
-        fit = mlem(problem.model, noise.counts, _FIT_ITERATIONS, start, record=_nothing, progress=progress)
+        fit = mlem(
+            problem.model, noise.counts, _FIT_ITERATIONS, start, record=loop.nothing, progress=progress
+        )
         reached, expected = _deviances(problem, fit.image)
     return jax.lax.stop_gradient(jnp.maximum(expected, reached + jnp.sqrt(2 * expected)))
-
-
-def _nothing(_: Iterate) -> None:
-    return None
 
 
 @eqx.filter_jit

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxpet.solvers import loop
-from jaxpet.solvers.maximum_entropy import trees
+from jaxpet.solvers import loop, trees
 from jaxpet.solvers.maximum_entropy.noise import Bins, Scalar
 from jaxpet.solvers.maximum_entropy.position import Position
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from jaxpet.solvers import loop
+from jaxpet.solvers import loop, trees
 from jaxpet.solvers.em import Image
-from jaxpet.solvers.maximum_entropy import trees
 from jaxpet.solvers.maximum_entropy.noise import Bins, Scalar, Shift
 from jaxpet.solvers.maximum_entropy.problem import Point, Problem, dual
 

@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxpet._checks import is_traced
-from jaxpet.solvers import loop
+from jaxpet.solvers import loop, trees
 from jaxpet.solvers.em import Image
-from jaxpet.solvers.maximum_entropy import trees
 from jaxpet.solvers.maximum_entropy.best_fit import best_fit
 from jaxpet.solvers.maximum_entropy.descent import Budget, Count, Flag, Run, Verdict, lbfgs, newton
 from jaxpet.solvers.maximum_entropy.noise import ExactFit, Scalar

@@ -13,11 +13,11 @@ from jaxpet._checks import is_traced, whole_number
 from jaxpet.models import Model
 from jaxpet.priors import Function, Prior
 from jaxpet.priors.base import check_scalar
-from jaxpet.solvers import loop
+from jaxpet.solvers import loop, trees
 from jaxpet.solvers.em import Image, Iterate, Record
 from jaxpet.solvers.implicit import constant
 from jaxpet.solvers.penalised.optimiser import Optimiser
-from jaxpet.solvers.penalised.problem import Fit, Method, Problem, choose
+from jaxpet.solvers.penalised.problem import Fit, Method, Problem
 from jaxpet.solvers.penalised.svrg import SVRG
 from jaxpet.solvers.result import Reconstruction, Status
 
@@ -122,7 +122,7 @@ def _map_estimate(
             unchanged = jnp.allclose(saved.signature, signature, rtol=1e-6, atol=0)
             unchanged &= jnp.array_equal(problem.with_zeros(saved.state.image), jnp.asarray(init))
             restart = method.restarted(state, saved.state), done
-            state, done = choose(unchanged, (saved.state, saved.passes), restart)
+            state, done = trees.where(unchanged, (saved.state, saved.passes), restart)
         first_image = state.image
 
         def one_pass(state: Any, index: Int[Array, ""]) -> tuple[Any, tuple[Fit, PyTree[Array]]]:

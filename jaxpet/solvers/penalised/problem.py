@@ -4,7 +4,6 @@ import abc
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -13,7 +12,7 @@ from jaxpet.models.likelihood import count_ratio
 from jaxpet.priors import Prior
 from jaxpet.solvers import loop
 from jaxpet.solvers.em import Image, start_image
-from jaxpet.solvers.implicit import Tree, constant, with_implicit_derivatives
+from jaxpet.solvers.implicit import constant, with_implicit_derivatives
 
 Scalar = Float[Array, ""]
 
@@ -87,11 +86,6 @@ def preconditioner(reach: Image, sensitivity: Image, curvature: Image) -> Image:
     """1 over the sum of two curvatures: the likelihood's, `sensitivity / reach`, and the prior's."""
     seen = sensitivity > 0
     return jnp.where(seen, reach / jnp.where(seen, sensitivity + _CURVATURE_WEIGHT * reach * curvature, 1), 0)
-
-
-def choose(first: Array, one: Tree, other: Tree) -> Tree:
-    """`one` where `first` holds, otherwise `other`."""
-    return jax.tree.map(lambda a, b: jnp.where(first, a, b), one, other)
 
 
 class Fit(NamedTuple):
