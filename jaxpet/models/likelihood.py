@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -42,6 +43,14 @@ def _log_ratio(a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "
     return jnp.log(scaled_a / scaled_b) + jnp.where(is_huge, shift, jnp.where(is_tiny, -shift, 0.0))
 
 
+# Differentiating the series by the mean would cost ten times the value.
+_misfit = jax.custom_jvp(kl_terms)
+_misfit.defjvps(
+    lambda change, _, counts, mean: jax.jvp(lambda a: kl_terms(a, mean), (counts,), (change,))[1],
+    lambda change, _, counts, mean: (1 - counts / mean) * change,
+)
+
+
 def deviance(counts: ArrayLike, mean: ArrayLike) -> Float[Array, ""]:
     """The Poisson deviance `2 sum(y log(y / mean) - y + mean)`.
 
@@ -50,8 +59,13 @@ def deviance(counts: ArrayLike, mean: ArrayLike) -> Float[Array, ""]:
     mean = as_float(mean)
     check_shape("counts", counts, mean.shape)
     check_nonnegative("counts", counts, "Poisson counts are finite and at least 0: pass the raw prompts.")
-    counts = as_array(counts).astype(mean.dtype)
-    terms = jnp.where(mean > 0, kl_terms(counts, floored(mean)), 0)
+    return _deviance(as_array(counts), mean)
+
+
+@jax.jit
+def _deviance(counts: Array, mean: Float[Array, "..."]) -> Float[Array, ""]:
+    counts = counts.astype(mean.dtype)
+    terms = jnp.where(mean > 0, _misfit(counts, floored(mean)), 0)
     return 2 * jnp.where(counts > 0, terms, mean).sum()
 
 

@@ -25,7 +25,12 @@ def relative_entropy(values: ArrayLike, measure: ArrayLike) -> Scalar:
     check_shape("measure", measure, jnp.shape(values))
     for name, array in (("values", values), ("measure", measure)):
         check_nonnegative(name, array, "Entropy is defined for finite values of at least 0.")
-    p, m = _shares(as_float(values)), _shares(as_float(measure))
+    return _relative_entropy(as_float(values), as_float(measure))
+
+
+@jax.jit
+def _relative_entropy(values: Float[Array, "..."], measure: Float[Array, "..."]) -> Scalar:
+    p, m = _shares(values), _shares(measure)
     terms = jnp.where(m > 0, kl_terms(p, jnp.where(m > 0, m, 1)), jnp.where(p > 0, jnp.inf, 0))
     return jnp.where((p == 0).all(), 0, terms.sum())
 
