@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -60,7 +60,7 @@ class PairwisePrior(Prior):
         return self.stiffness(a, b) * (a - b)
 
     def __call__(self, image: ArrayLike) -> Scalar:
-        return _over_neighbours(self, type(self).potential, as_float(image), pairs_once=True).sum()
+        return _penalty(self, as_float(image))
 
     def gradient(self, image: ArrayLike) -> Image:
         return _over_neighbours(self, type(self).slope, as_float(image))
@@ -70,6 +70,24 @@ class PairwisePrior(Prior):
 
     def is_valid(self) -> Bool[Array, ""]:
         return all_nonnegative(*jax.tree.leaves(eqx.filter(self, eqx.is_inexact_array)))
+
+
+def _summed_potential(prior: PairwisePrior, image: Image) -> Scalar:
+    return _over_neighbours(prior, type(prior).potential, image, pairs_once=True).sum()
+
+
+def _penalty_jvp(primals: tuple[PairwisePrior, Image], tangents: tuple[Any, Any]) -> tuple[Scalar, Scalar]:
+    """By the image it takes the slopes. Reverse mode through the potentials costs ten times as much."""
+    (prior, image), (prior_change, image_change) = primals, tangents
+    value, change = eqx.filter_jvp(lambda p: _summed_potential(p, image), (prior,), (prior_change,))
+    change = jnp.zeros_like(value) if change is None else change
+    if image_change is not None:
+        change += (PairwisePrior.gradient(prior, image) * image_change).sum()
+    return value, change
+
+
+_penalty = eqx.filter_custom_jvp(_summed_potential)
+_penalty.def_jvp(_penalty_jvp)
 
 
 @eqx.filter_jit

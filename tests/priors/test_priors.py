@@ -59,6 +59,22 @@ def test_value_and_gradient_are_those_of_the_double_sum(kind, grid):
     np.testing.assert_allclose(prior.stiffness(a, b) * (a - b), prior.slope(a, b), rtol=1e-5)
 
 
+def test_derivatives_by_the_image_and_the_parameters_are_those_of_the_double_sum():
+    image, kappa, image_change, kappa_change = np.random.default_rng(3).random((4, *GRID.shape), np.float32)
+    keywords, potential = POTENTIALS[priors.RelativeDifference]
+
+    def penalty(image, beta, kappa):
+        return priors.RelativeDifference(GRID, beta, kappa=kappa, **keywords)(image)
+
+    def expected(step):
+        x, k = image + step * np.float64(image_change), kappa + step * np.float64(kappa_change)
+        return (0.7 + step) * double_sum(GRID, potential, x, k)
+
+    by_image, by_beta, by_kappa = jax.jit(jax.grad(penalty, (0, 1, 2)))(image, 0.7, kappa)
+    slope = (by_image * image_change).sum() + by_beta + (by_kappa * kappa_change).sum()
+    np.testing.assert_allclose(slope, (expected(1e-6) - expected(-1e-6)) / 2e-6, rtol=1e-5)
+
+
 PAIR = priors.RelativeDifference(jp.ImageGrid((1, 2), 1.0))
 value_and_grad = eqx.filter_jit(jax.value_and_grad(lambda image, prior: prior(image)))
 
