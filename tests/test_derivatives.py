@@ -11,6 +11,7 @@ import jaxpet as jp
 
 
 @pytest.mark.parametrize(("kind", "solver"), [("lines", "mlem"), ("matrix", "osem")])
+@pytest.mark.slow
 def test_both_modes_agree_with_differences(float64, kind, solver):
     assert {name: pair for name, pair in errors(kind, solver).items() if not np.max(pair) < 1e-6} == {}
 

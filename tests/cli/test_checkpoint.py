@@ -42,6 +42,7 @@ def image(name="reconstruction.nii.gz"):
     return jp.io.read_image(name).values
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_to_the_same_image(jaxpet):
     command = [*COMMAND, "--subsets", "2", "--iterations", "100", "--resolution-mm", "3"]
     unoptimise = "import jax; jax.config.update('jax_disable_most_optimizations', True)"
@@ -57,6 +58,7 @@ def test_a_killed_process_resumes_to_the_same_image(jaxpet):
 
 
 @pytest.mark.parametrize("algorithm", ["mlem", "map"])
+@pytest.mark.slow
 def test_other_algorithms_resume_to_the_same_image(jaxpet, interrupt, algorithm):
     options = ["--algorithm", algorithm, "--iterations", "6"]
     interrupt(*options, "--checkpoint-every", "2")

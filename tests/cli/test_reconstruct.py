@@ -87,6 +87,7 @@ def test_the_options_build_the_model_that_the_help_states(jaxpet, scan, tmp_path
     assert record["steps"]["unit"].startswith("Bq/mL") and record["steps"]["method"] == "EM-ML, 3 iterations"
 
 
+@pytest.mark.slow
 def test_map_is_smoother_than_osem_whatever_the_scale_of_the_factors(jaxpet, scan, no_picture):
     def middle(options):
         common = "--overwrite -o a.hv --like truth.hv --factors factors.hs --background randoms.hs"

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from devices.problems import assert_same, events, sinogram
 from quick_compilation import unoptimised  # noqa: F401
 
@@ -33,10 +34,12 @@ def succeed(*processes):
             process.kill()
 
 
+@pytest.mark.slow
 def test_four_devices():
     succeed(start("-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "four_devices.py"))
 
 
+@pytest.mark.slow
 def test_two_processes_that_each_load_their_share(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -104,6 +104,7 @@ def test_scatter_is_proportional_to_activity(scale):
     assert not simulate_scatter(activity, 0 * mu, GRID, GEOMETRY).any()
 
 
+@pytest.mark.slow
 def test_gradients_match_differences_in_a_batch(float64):
     random = np.random.default_rng(1)
     inputs = (random.uniform(0.5, 1, GRID.shape), random.uniform(0.005, 0.01, GRID.shape), np.float64(430))

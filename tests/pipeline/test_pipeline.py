@@ -31,6 +31,7 @@ def scan():
     return types.SimpleNamespace(**locals())
 
 
+@pytest.mark.slow
 def test_all_corrections_give_the_concentration(scan):
     prompts = np.random.default_rng(1).poisson(scan.trues + 1.3 * scan.scatter + scan.randoms)
     model = corrected_model(

@@ -96,6 +96,7 @@ def test_list_mode_from_an_empty_start():
     np.testing.assert_allclose(result.image, OPTIMUM, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_sparse_counts_without_background_never_flare_up():
     grid = jp.ImageGrid((48, 48), 5.0)
     lines, phantom = jp.projector(jp.ParallelBeam(72, 52, 5.0), grid), jp.phantoms.brain(grid)
@@ -160,6 +161,7 @@ INPUTS = (COUNTS + 1, np.full((1, 8), 1e-3), np.full(BINS, 4.0), 1.5, 0.5, 2.0, 
 WEIGHTS = np.arange(1.0, 9)[None]
 
 
+@pytest.mark.slow
 def test_derivatives_match_central_differences(float64):
     inputs = [jnp.asarray(value, jnp.float64) for value in INPUTS]
     run = functools.partial(reconstruct, 601)

@@ -83,6 +83,7 @@ def test_both_modes_agree_with_central_differences(float64, regime):
 
 
 @pytest.mark.parametrize("regime", Regime)
+@pytest.mark.slow
 def test_float32_gradients_are_finite_with_empty_bins_and_empty_scans(regime):
     inputs = jax.tree.map(np.float32, inputs_for(regime))
     kept = np.float32(np.arange(BINS) > 1)

@@ -20,6 +20,7 @@ def scan():
 
 
 @pytest.mark.parametrize("scale", ["total_activity", "tissue"])
+@pytest.mark.slow
 def test_activity_and_attenuation_are_recovered(scan, scale):
     phantom, model, counts, lines = scan
     water = scipy.ndimage.binary_erosion(phantom.regions["background"])

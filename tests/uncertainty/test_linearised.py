@@ -13,6 +13,7 @@ PRIOR = jp.priors.RelativeDifference(GRID, beta=5.0, epsilon=0.01)
 REGIONS = {"hot": TRUTH > 6, "voxel": TRUTH == 5}
 
 
+@pytest.mark.slow
 def test_one_scan_predicts_a_thousand():
     counts = np.random.default_rng(1).poisson(MATRIX @ TRUTH[0] + 2, (1000, 48))
     images = np.asarray(jax.vmap(lambda y: jp.map_estimate(MODEL, y, PRIOR, 60).image)(counts))

@@ -54,6 +54,7 @@ def test_the_total_has_its_exact_law_when_voxels_outnumber_bins(sampler):
     assert_mean(posterior, posterior.samples.sum(axis=1), 7 + 2)
 
 
+@pytest.mark.slow
 def test_the_cone_truncates_the_posterior_and_each_sample_has_an_image():
     model, counts = model_of(WEDGE, 0.5), np.float32([12, 1, 0])
     posterior = sample_posterior(KEY, model, counts, 2000)
