@@ -30,20 +30,20 @@ def add_rows(
     return table.at[index].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def clamp(value: Float[Array, "..."], low: ArrayLike, high: ArrayLike) -> Float[Array, "..."]:
+def clamp(value: Float[ArrayLike, "..."], low: ArrayLike, high: ArrayLike) -> Float[Array, "..."]:
     """`jnp.clip` in two instructions rather than six, because it does not pass NaN on."""
-    value = jnp.where(value > low, value, low)
+    value = jnp.where(jnp.greater(value, low), value, low)
     return jnp.where(value < high, value, high)
 
 
-def rounded(product: Float[Array, "..."]) -> Float[Array, "..."]:
+def rounded(product: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
     """A product that the compiler may not fuse into a multiply-add.
 
     An index and its weight are made in separate loops. If only one of them fused, they could round a position
     to different sides of a whole number.
     """
-    largest = jnp.finfo(product.dtype).max
-    return jnp.where(product < largest, product, largest)
+    largest = jnp.finfo(jnp.result_type(product)).max
+    return jnp.where(jnp.less(product, largest), product, largest)
 
 
 def as_index(whole: Float[Array, "..."]) -> Integer[Array, "..."]:

@@ -44,7 +44,7 @@ class SparseRows(eqx.Module):
             slots = np.repeat(row_start, np.diff(matrix.indptr)) + np.arange(matrix.nnz) * height
             column.reshape(-1)[slots], weight.reshape(-1)[slots] = matrix.indices, matrix.data
         moved = None if order is None else position.astype(np.int32)
-        return cls(*jax.device_put((column, weight, first_job.astype(np.int32), moved)), jobs.shape[1])
+        return cls(*jax.device_put((column, weight, first_job.astype(np.int32), moved)), rows=jobs.shape[1])
 
     def times(
         self,

@@ -17,7 +17,7 @@ from jaxpet.projectors.rays import Segments
 
 
 class BinLines(eqx.Module):
-    """Both ends of each bin: z by plane, `(y, x)` by transaxial line, and each crystal's offset from those."""
+    """Both ends of each bin: z by plane, `(y, x)` by transaxial line, and each crystal's offset."""
 
     z_mm: Float[Array, "2 plane"]
     yx_mm: Float[Array, "2 view radial 2"]
@@ -62,7 +62,7 @@ class BinProjector(LinearOperator):
             np.array(geometry.axial_endpoints())[:, planes],
             np.array(geometry.transaxial_endpoints())[:, :, radial],
         )
-        lines = BinLines(*jax.device_put((z_mm, yx_mm, offsets)), tof and tof.sigma_mm)
+        lines = BinLines(*jax.device_put((z_mm, yx_mm, offsets)), sigma_mm=tof and tof.sigma_mm)
         return cls(lines, LineKernels(grid, tof and tof.bin_mm, tof), FieldOfView.of(geometry))
 
     @property

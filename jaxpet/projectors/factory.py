@@ -15,9 +15,9 @@ from jaxpet.projectors.plan import plan_sinogram
 def projector(geometry: ParallelBeam | SinogramGeometry | Lines, grid: ImageGrid) -> LinearOperator:
     """The fastest operator from an image on `grid` to its line integrals, in mm, by Joseph's method.
 
-    A line steps along the axis that it travels furthest on, and interpolates linearly across it, with zeros
-    outside the image. It is clipped at its ends; one that misses the image or has no length gives 0. Nothing is
-    masked. `A.T` is the exact adjoint.
+    A line steps along the axis that it travels furthest on and interpolates linearly across it, with zeros
+    outside the image. It is clipped at its ends; one that misses the image or has no length gives 0.
+    Nothing is masked. `A.T` is the exact adjoint.
 
     Example:
         >>> A = projector(SinogramGeometry(scanners.mmr(), radial_bins=344, span=11), grid)

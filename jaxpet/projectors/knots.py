@@ -45,7 +45,7 @@ def place_knots(first: float, last: float, per_line: float) -> Float[np.ndarray,
 class Windows(NamedTuple):
     """Runs of `size` knots that begin `stride` apart. The stages work on one at a time, to stay in cache."""
 
-    count: int
+    number: int
     size: int
     stride: int
 

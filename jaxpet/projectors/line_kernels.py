@@ -167,9 +167,9 @@ class LineKernels:
         )
 
     def _over_steps(self, rays: Rays, work: Callable[[Array, Array], Array], state: Array) -> Array:
-        most = rays.count.max().astype(jnp.int32) if self.stops_early else max(self.grid.shape)
+        most = rays.steps.max().astype(jnp.int32) if self.stops_early else max(self.grid.shape)
 
         def run(group: Array, state: Array) -> Array:
-            return work((group * _STEPS + jnp.arange(_STEPS)).astype(rays.count.dtype)[:, None], state)
+            return work((group * _STEPS + jnp.arange(_STEPS)).astype(rays.steps.dtype)[:, None], state)
 
         return jax.lax.fori_loop(0, (most + _STEPS - 1) // _STEPS, run, state)

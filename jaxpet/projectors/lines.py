@@ -76,7 +76,7 @@ class LineProjector(LinearOperator):
             listed = dataclasses.replace(listed, rows=np.take(listed.rows, order, axis=0))
             position = np.empty_like(order)
             position[order] = np.arange(len(order), dtype=np.int32)
-        return cls(*jax.device_put((listed, order, position)), kernels)
+        return cls(*jax.device_put((listed, order, position)), kernels=kernels)
 
     @property
     def in_shape(self) -> Shape:
@@ -127,9 +127,9 @@ def _sort_keys(lines: ListedLines, kernels: LineKernels) -> Int[Array, " line"]:
     planes = max(kernels.grid.shape) + 1
     first, count = (
         (rays.first * min(1, 256 / planes)).astype(jnp.int32),
-        (rays.count * (64 / planes)).astype(jnp.int32),
+        (rays.steps * (64 / planes)).astype(jnp.int32),
     )
-    return jnp.where(rays.count > 0, rays.axis << 14 | first << 6 | count, 3 << 14).astype(jnp.uint16)
+    return jnp.where(rays.steps > 0, rays.axis << 14 | first << 6 | count, 3 << 14).astype(jnp.uint16)
 
 
 def _host_sort_keys(lines: ListedLines, kernels: LineKernels) -> Int[np.ndarray, " line"]:

@@ -52,13 +52,8 @@ def plan_sinogram(geometry: ParallelBeam | SinogramGeometry, grid: ImageGrid) ->
         is_shared[planes] = False
 
     depth = slices if slices < VECTOR else math.ceil(slices / VECTOR) * VECTOR
-    knots, windows, reach, shares, nodes = (
-        np.array([0.5]),
-        Windows(1, 1, 1),
-        max(shape),
-        np.ones((1, 1)),
-        None,
-    )
+    knots, windows, shares = np.array([0.5]), Windows(1, 1, 1), np.ones((1, 1))
+    reach, nodes = max(shape), None
     if tof is not None or climb_mm.any():
         longest_mm = math.hypot(lines.length_mm.max(), np.abs(climb_mm).max())
         steps, step_mm = float(np.median((last - first + 1)[hits])), float(np.median(lines.step_mm))
@@ -71,15 +66,14 @@ def plan_sinogram(geometry: ParallelBeam | SinogramGeometry, grid: ImageGrid) ->
         else:
             nodes, windows, first_knot, shares = TofNodes.plan(tof, knots, longest_mm, climb_mm, depth)
         spacing = knots[1] - knots[0]
-        knots = knots[0] + spacing * (first_knot + np.arange(windows.count * windows.stride + windows.size))
+        knots = knots[0] + spacing * (first_knot + np.arange(windows.number * windows.stride + windows.size))
         lines = lines._replace(knot=(lines.knot - knots[0]) / spacing, knot_slope=lines.knot_slope / spacing)
         reach = min(reach, math.ceil(2 / np.abs(lines.knot_slope[hits]).min()))
 
+    start_z, end_z = np.where(is_shared, z, -2)
     tables = [
-        axial_table(
-            *np.where(is_shared, z, -2), knots[w * windows.stride :][: windows.size], shares, slices, depth
-        )
-        for w in range(windows.count)
+        axial_table(start_z, end_z, knots[w * windows.stride :][: windows.size], shares, slices, depth)
+        for w in range(windows.number)
     ]
     to_planes = from_planes = None
     if tables[0].shape != (1, 1) or tables[0].sum() != 1:

@@ -27,11 +27,11 @@ class Segments(NamedTuple):
 
 
 class Rays(NamedTuple):
-    """Lines as steps 0, 1, ... `count - 1` over the voxel planes of each one's main axis."""
+    """Lines as steps 0, 1, ... `steps - 1` over the voxel planes of each one's main axis."""
 
     axis: Integer[Array, " line"]
     first: PerLine  # the plane of step 0
-    count: PerLine
+    steps: PerLine
     corner: Integer[Array, " line"]  # where that plane begins in memory
     main_stride: Integer[Array, " line"]
     # One entry for each other axis, in voxels:
@@ -88,7 +88,7 @@ def trace(segments: Segments, grid: ImageGrid, bin_mm: float | None) -> Rays:
     )
     planes, *widths = by_role(list(grid.shape))
     _, *bordered = by_role(list(shape), jnp.dtype(jnp.uint32))
-    main_stride, strides = math.prod(bordered), bordered[1:]
+    main_stride, strides = jnp.prod(jnp.stack(bordered), axis=0, dtype=jnp.uint32), bordered[1:]
     slopes, mm_per_plane = [other / travel for other in travels], length_mm / travel
 
     # Planes are counted from the line's midpoint until the first one is known.
@@ -125,7 +125,7 @@ def sample(
 ) -> tuple[Integer[Array, "step line"], list[Array], Array]:
     """Each step's lowest voxel, how far it lies towards the next on each other axis, and its weight."""
     rays = jax.tree.map(lambda values: values[None], rays)
-    is_taken = step < rays.count
+    is_taken = step < rays.steps
     voxel, fractions = rays.corner + as_index(jnp.where(is_taken, step, 0)) * rays.main_stride, []
     for across, slope, width, stride in zip(
         rays.across, rays.slope, rays.width, (*rays.stride, 1), strict=True

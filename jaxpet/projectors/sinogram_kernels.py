@@ -148,7 +148,8 @@ class SinogramKernels:
                 window, lines._replace(knot=lines.knot - (window * stride).astype(state.dtype)), state
             )
 
-        return jax.lax.fori_loop(*(end.clip(0, count).astype(jnp.int32) for end in (first, last)), run, state)
+        first, last = (end.clip(0, count).astype(jnp.int32) for end in (first, last))
+        return jax.lax.fori_loop(first, last, run, state)
 
 
 def _block_of(lines: Steps, block: Array, size: int) -> tuple[Array, Steps]:
@@ -159,6 +160,5 @@ def _block_of(lines: Steps, block: Array, size: int) -> tuple[Array, Steps]:
 
 
 def _step_lengths(climb_mm: Float[Array, " plane"], lines: Steps) -> Float[Array, "plane 1 line 1"]:
-    return (lines.step_mm[None] * jnp.sqrt(1 + (climb_mm[:, None] / lines.length_mm[None]) ** 2))[
-        :, None, :, None
-    ]
+    obliquity = jnp.sqrt(1 + (climb_mm[:, None] / lines.length_mm[None]) ** 2)
+    return (obliquity * lines.step_mm[None])[:, None, :, None]

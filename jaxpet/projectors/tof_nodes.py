@@ -65,7 +65,7 @@ class TofNodes(eqx.Module):
             np.bincount(family, np.abs(climb_mm)) / np.bincount(family),
             family.astype(np.int32),
         )
-        return cls(*jax.device_put(arrays), tof), windows, 1 - 2 * per_node, shares
+        return cls(*jax.device_put(arrays), tof=tof), windows, 1 - 2 * per_node, shares
 
     def forward(
         self,

@@ -44,11 +44,11 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[[]
 
 
 def side_by_side(ours: Callable[[], Any], rival: Rival | None, rounds: int) -> tuple[float, float | None]:
-    """Median seconds for each, taking turns. Short runs of ours repeat within a turn."""
+    """Median seconds for each, taking turns. Ours repeats until its turn has lasted 2 s."""
     mine, theirs = [], [[] for _ in (rival.runs if rival else ())]
     for _ in range(rounds):
         turn = [timed(ours)[1]]
-        while sum(turn) < 0.5:
+        while sum(turn) < 2:
             turn.append(timed(ours)[1])
         mine += turn
         for run, times in zip(rival.runs if rival else (), theirs, strict=True):
