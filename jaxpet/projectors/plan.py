@@ -78,7 +78,7 @@ def plan_sinogram(geometry: ParallelBeam | SinogramGeometry, grid: ImageGrid) ->
     to_planes = from_planes = None
     if tables[0].shape != (1, 1) or tables[0].sum() != 1:
         # Going back, stage three leaves the nodes of each plane together.
-        by_plane = np.arange(tables[0].shape[0]).reshape(len(shares), -1).T.ravel()
+        by_plane = np.arange(len(shares) * len(climb_mm)).reshape(len(shares), -1).T.ravel()
         to_planes, from_planes = (
             SparseRows.of(*tables),
             SparseRows.of(*(table[by_plane].T for table in tables)),
