@@ -16,6 +16,7 @@ def test_both_modes_agree_with_differences(float64, kind, solver):
     assert {name: pair for name, pair in errors(kind, solver).items() if not np.max(pair) < 1e-6} == {}
 
 
+@pytest.mark.slow
 def test_derivatives_are_finite_in_float32():
     assert not_finite("matrix", "osem") == []
 

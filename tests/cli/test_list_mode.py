@@ -36,6 +36,7 @@ def events_of_a_point(header, kinds, reach_mm):
     ("modules", "printed"),
     [([RING], "fitted to 3 delayed events"), ([RING, INSERT], "Randoms are not corrected")],
 )
+@pytest.mark.slow
 def test_a_point_in_a_petsird_file_comes_back_in_its_place(jaxpet, tmp_path, no_picture, modules, printed):
     header = petsird_header(*modules)
     rows = np.concatenate([events_of_a_point(header, (kind, 0), 8) for kind in range(len(modules))])

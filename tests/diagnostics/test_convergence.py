@@ -109,6 +109,7 @@ def test_events_have_the_margins_of_their_histogram(float64):
         np.testing.assert_allclose(events.margins[name], margin, atol=1e-9, err_msg=name)
 
 
+@pytest.mark.slow
 def test_float32_replicates_under_jit_and_vmap():
     batch = [random_problem(seed, level=10.0 ** (seed % 8 - 1), background=seed % 3) for seed in range(48)]
     models = jax.tree.map(lambda *leaves: np.stack(leaves), *(problem.model for problem in batch))

@@ -32,6 +32,7 @@ def distance(actual, expected):
 
 @pytest.mark.parametrize("tof", [None, TOF], ids=["plain", "tof"])
 @pytest.mark.parametrize(("lines", "grid"), [(PARALLEL, FLAT), (MERGED, SOLID)], ids=["2d", "3d"])
+@pytest.mark.slow
 def test_list_mode_em_equals_sinogram_em(lines, grid, tof):
     geometry, rng, mu = lines.with_tof(tof), np.random.default_rng(1), 0.01 * activity(grid)
     factors, background = rng.uniform(0.1, 0.2, lines.shape), rng.uniform(0, 1, geometry.shape[-1])

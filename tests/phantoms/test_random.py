@@ -31,6 +31,7 @@ def check_physical(phantom, radius_mm):
 
 
 @given(st.integers(0, 2**31 - 1))
+@pytest.mark.slow
 def test_slices_are_physical_and_fit_the_grid(seed):
     check_physical(slices(seed), 96)
 

@@ -87,6 +87,7 @@ def test_randoms_are_shared_among_tof_bins():
         )
 
 
+@pytest.mark.slow
 def test_the_gradient_of_the_total_randoms_is_one():
     delayed = jnp.asarray(np.random.default_rng(0).poisson(0.05, MERGED.shape), float)
     gradient = jax.jit(jax.grad(lambda counts: randoms_from_delayed(counts, MERGED, iterations=2).sum()))

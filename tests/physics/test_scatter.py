@@ -76,6 +76,7 @@ def test_compton_terms_follow_klein_and_nishina(cosine):
     assert EnergyWindow().accepted(given_cosine) == pytest.approx(accepted(energy), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_one_scatterer_matches_quadrature_with_and_without_tof():
     activity, mu, _ = one_scatterer()
     start, end = (points[:, ::5, ::4].reshape(-1, 3) for points in GEOMETRY.endpoints())

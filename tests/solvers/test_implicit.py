@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxpet.solvers.implicit import constant, with_implicit_derivatives
 
@@ -12,6 +13,7 @@ def cube_root(values):
     return with_implicit_derivatives(root, lambda x: x**3 - values, preconditioner)
 
 
+@pytest.mark.slow
 def test_first_and_second_derivatives_in_both_modes(float64):
     values = jnp.array([[8.0, 0.0, 1.0], [27.0, 1.0, 0.0]])
     safe = np.where(values > 0, values, np.inf)

@@ -182,6 +182,7 @@ def test_derivatives_match_central_differences(float64):
         )
 
 
+@pytest.mark.slow
 def test_batch_with_zeros_and_bad_values_has_finite_gradients():
     matrix = MATRIX * (np.arange(8) < 7) * (np.arange(BINS) > 2)[:, None]
 

@@ -270,6 +270,7 @@ def test_expected_deviance_is_the_sum_over_counts():
     np.testing.assert_allclose(expected_deviance(means), terms.sum(axis=0), rtol=5e-5, atol=1e-30)
 
 
+@pytest.mark.slow
 def test_each_replicate_has_its_own_regime_and_status_under_jit_and_vmap():
     matrix, r, noisy, measure = scan(9, used=12)
     model, exact = model_of(matrix, r), matrix @ np.linspace(5, 50, VOXELS, dtype=np.float32)

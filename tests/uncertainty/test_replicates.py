@@ -34,6 +34,7 @@ def test_a_linear_estimator_has_its_exact_bias_and_spread(seed, by):
     assert region.rmse == pytest.approx(np.sqrt(np.mean((means - 2) ** 2)), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_any_batch_size_gives_the_statistics_of_a_plain_loop_and_traces_once(capsys):
     model = jp.EmissionModel(jp.MatrixOperator(np.random.default_rng(0).random((5, 3), np.float32)))
     truth, traces = np.float32([3, 10, 30]), []
