@@ -140,9 +140,9 @@ def motion() -> None:
     recovered_motion("2D, lines", beam, grid, (1.8, -2.4), (2.0,))
     scanner = jp.Scanner.cylinder(radius_mm=200.0, crystals_per_ring=160, rings=24, ring_spacing_mm=8.0)
     geometry = jp.SinogramGeometry(scanner, radial_bins=61, max_ring_difference=1)
-    recovered_motion(
-        "3D, image", geometry, jp.ImageGrid((56, 60, 48), 4.0), (1, 2, -2), (4 / 3, -2 / 3, 4 / 3)
-    )
+    for shape, voxel_mm in ((96, 110, 88), 2.0), ((56, 60, 48), 4.0):
+        label, grid = f"3D, {voxel_mm:g} mm, image", jp.ImageGrid(shape, voxel_mm)
+        recovered_motion(label, geometry, grid, (1, 2, -2), (4 / 3, -2 / 3, 4 / 3))
 
 
 def mlaa() -> None:
