@@ -1,6 +1,6 @@
 """Time jaxpet beside parallelproj-core, check that they agree, and print a Markdown table.
 
-    python scripts/benchmark.py                    every row; about 15 minutes on 2 cores
+    python scripts/benchmark.py                    every row; about 20 minutes on 2 cores
     python scripts/benchmark.py sinogram-dmi em    the rows whose names begin like this
 
 Each row runs in a fresh process, on JAX's default device. Run it on a quiet machine.

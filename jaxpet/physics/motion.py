@@ -16,13 +16,14 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxpet._checks import as_float, is_traced
 from jaxpet.geometry import ImageGrid, Lines
 from jaxpet.geometry.grid import checked_grid
-from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.base import Shape
+from jaxpet.operators.image import ImageOperator
 from jaxpet.operators.primitive import apply_kernels
 
 Numbers = ArrayLike | Sequence[ArrayLike]
 
 
-class RigidMotion(LinearOperator):
+class RigidMotion(ImageOperator):
     """Turn an image about a pivot, then shift it: a point `p` goes to `R (p - pivot) + pivot + shift`.
 
     Values are interpolated linearly, with zeros outside the image, so they stay at least 0. Where that
@@ -56,14 +57,6 @@ class RigidMotion(LinearOperator):
         self.shift_mm = _checked("shift_mm", shift_mm, grid.ndim)
         self.angles_deg = _checked("angles_deg", angles_deg, math.comb(grid.ndim, 2))
         self.pivot_mm = _checked("pivot_mm", pivot_mm, grid.ndim)
-
-    @property
-    def in_shape(self) -> Shape:
-        return self.grid.shape
-
-    @property
-    def out_shape(self) -> Shape:
-        return self.grid.shape
 
     @property
     def rotation(self) -> Float[Array, "axis axis"]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxpet._checks import check_nonnegative, is_traced
 from jaxpet.geometry import ImageGrid
 from jaxpet.geometry.tof import FWHM_PER_SIGMA
-from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.image import ImageOperator
 
 _SIGMAS = 4.0
 # Beyond this radius in voxels, a matrix product beats a sum of shifted copies.
@@ -21,7 +21,7 @@ _MOST_SHIFTS = 8
 _TRACED_RADIUS = 64
 
 
-class GaussianBlur(LinearOperator):
+class GaussianBlur(ImageOperator):
     """A Gaussian blur, sampled at voxel centres out to 4 sigma, with zeros outside the image.
 
     An axis of one voxel, such as z in a single slice, is not blurred.
@@ -53,14 +53,6 @@ class GaussianBlur(LinearOperator):
             sigmas = np.asarray(widths) / FWHM_PER_SIGMA / np.array(grid.voxel_mm)
             radii = [math.ceil(_SIGMAS * sigma) for sigma in sigmas]
         self.radii = tuple(radius if size > 1 else 0 for radius, size in zip(radii, grid.shape, strict=True))
-
-    @property
-    def in_shape(self) -> Shape:
-        return self.grid.shape
-
-    @property
-    def out_shape(self) -> Shape:
-        return self.grid.shape
 
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         for axis, radius in enumerate(self.radii):

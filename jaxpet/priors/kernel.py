@@ -9,13 +9,13 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpet._checks import is_traced, whole_number
 from jaxpet.geometry.grid import ImageGrid, checked_grid
-from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.image import ImageOperator
 from jaxpet.operators.rows import take_rows
 from jaxpet.priors.base import Scalar, parameter
 from jaxpet.priors.neighbours import checked_anatomy, most_similar, offsets
 
 
-class KernelOperator(LinearOperator):
+class KernelOperator(ImageOperator):
     """Makes each voxel a weighted mean of the coefficients of nearby voxels that look like it.
 
     Reconstruct the coefficients with `A @ K` in the model, then apply `K` to get the image.
@@ -59,14 +59,6 @@ class KernelOperator(LinearOperator):
         if not is_traced(sigma) and sigma == 0:
             raise ValueError("`sigma` must be positive. 1 is one standard deviation of the anatomical image.")
         self.sources, self.weights = _tables(features, width, grid, count, radius)
-
-    @property
-    def in_shape(self) -> Shape:
-        return self.grid.shape
-
-    @property
-    def out_shape(self) -> Shape:
-        return self.grid.shape
 
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         return (
