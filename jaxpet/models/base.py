@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import all_nonnegative, as_array, as_float, check_nonnegative, check_shape
 from jaxpet.operators import LinearOperator
+from jaxpet.physics.terms import Term
 
 
 class Model(eqx.Module):
@@ -57,7 +58,8 @@ class Model(eqx.Module):
 
     def is_valid(self) -> Bool[Array, ""]:
         """Whether the values are usable. Construction cannot check traced ones."""
-        return all_nonnegative(self.factors, self.background)
+        terms = (self.factors, self.background)
+        return jnp.stack([t.is_valid() if isinstance(t, Term) else all_nonnegative(t) for t in terms]).all()
 
     @property
     def views(self) -> int:
@@ -99,8 +101,9 @@ class Model(eqx.Module):
     def subset_of(self, data: ArrayLike, index: int | Int[Array, ""], count: int) -> Array:
         """The part of counts, or of anything that broadcasts to them, that matches `subset(index, count)`."""
         axis, (views, exists) = self.operator.view_axis, self._subset_views(index, count)
-        data = _with_rank(jnp.asarray(data), len(self.operator.out_shape))
-        if data.shape[axis] > 1:
+        if isinstance(data, Term):
+            data = data.on_views(views)
+        elif (data := _with_rank(jnp.asarray(data), len(self.operator.out_shape))).shape[axis] > 1:
             data = jnp.take(data, views, axis=axis, mode="clip")
         if self.views % count == 0:
             return data
@@ -138,6 +141,8 @@ def check_broadcasts(name: str, values: ArrayLike, shape: tuple[int, ...]) -> No
 def per_bin(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Float[Array, "..."]:
     """Check factors or a background, and keep them as small as they were given."""
     check_broadcasts(name, values, shape)
+    if isinstance(values, Term):
+        return values
     check_nonnegative(name, values, "Give finite values of at least 0; a dead bin has a factor of 0.")
     return jnp.asarray(values, float) if isinstance(values, int | float) else as_float(values)
 
@@ -147,4 +152,5 @@ def _with_rank(values: Array, rank: int) -> Array:
 
 
 def _like(values: Array, other: Array) -> Array:
+    values = values.expanded() if isinstance(values, Term) else values
     return _with_rank(values, other.ndim).astype(other.dtype)

@@ -12,6 +12,7 @@ from jaxpet.models.base import Model, checked_operator, per_bin
 from jaxpet.models.likelihood import log_likelihood
 from jaxpet.models.poisson import check_key, sample_poisson
 from jaxpet.operators import LinearOperator
+from jaxpet.physics.terms import Term
 
 
 class EmissionModel(Model):
@@ -41,7 +42,8 @@ class EmissionModel(Model):
         return log_likelihood(self.placed_counts(counts), self.mean(image) if mean is None else mean)
 
     def total_background(self) -> Float[Array, ""]:
-        return self.background.sum() * (math.prod(self.operator.out_shape) / max(1, self.background.size))
+        total = self.background.total() if isinstance(self.background, Term) else self.background.sum()
+        return total * (math.prod(self.operator.out_shape) / max(1, math.prod(self.background.shape)))
 
     def sample(self, key: PRNGKeyArray, image: ArrayLike) -> Float[Array, "..."]:
         """Draw the counts of one scan: whole numbers, in the image's float type."""
@@ -85,6 +87,7 @@ class EmissionModel(Model):
 
 @eqx.filter_jit
 def _sensitivity(operator: LinearOperator, factors: Array, dtype: DTypeLike) -> Float[Array, "..."]:
+    factors = factors.expanded() if isinstance(factors, Term) else factors
     return operator.apply_adjoint_to_broadcast(
         as_float(jnp.array(factors, dtype, ndmin=len(operator.out_shape)))
     )
