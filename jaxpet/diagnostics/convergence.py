@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import is_traced, whole_number
+from jaxpet._module import Module
 from jaxpet.diagnostics.convergence_terms import ConvergenceRecorder, ConvergenceTerms, first_iterate
 from jaxpet.models import Model
 from jaxpet.solvers import Reconstruction, Status, loop, mlem
@@ -16,7 +17,7 @@ Margins = dict[str, Float[Array, "*batch iteration"]]
 _REFERENCE_RUN_FACTOR = 10
 
 
-class ConvergenceReport(eqx.Module):
+class ConvergenceReport(Module):
     """A run of `n` iterations, held against the theory. `print` it for a table of the least margins.
 
     Attributes:

@@ -12,6 +12,7 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import as_float, check_nonnegative, check_shape
+from jaxpet._module import Module
 from jaxpet.models import Model
 from jaxpet.models.likelihood import kl_terms
 from jaxpet.solvers import Iterate, Reconstruction, loop
@@ -50,7 +51,7 @@ class ConvergenceTerms(NamedTuple):
         return self.step_norm**2 / jnp.where(self.pinsker_constant > 0, self.pinsker_constant, 1)
 
 
-class ConvergenceRecorder(eqx.Module):
+class ConvergenceRecorder(Module):
     """A `record` for `mlem` that gives `ConvergenceTerms`, at no extra projection.
 
     An ML image is only ever known roughly. So `x*` is the EM update of `reference`, and `K(x*)` is the misfit

@@ -5,12 +5,12 @@ Each takes one image and works under `jit`, `vmap` and `grad`, so it can be a lo
 
 from collections.abc import Mapping, Sequence
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxpet._checks import as_float, check_array, check_shape, checked_mask, is_traced
+from jaxpet._module import Module
 
 Scalar = Float[Array, ""]
 
@@ -74,7 +74,7 @@ def background_variability(image: ArrayLike, regions: Sequence[ArrayLike] | Arra
     return _rms(deviations, everywhere) * (len(means) / (len(means) - 1)) ** 0.5
 
 
-class PetricCriteria(eqx.Module):
+class PetricCriteria(Module):
     """Errors against a converged image, each over that image's background mean.
 
     Attributes:

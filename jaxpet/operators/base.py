@@ -1,6 +1,7 @@
 """The linear operator, with its transpose, composition, scaling and subsets."""
 
 import abc
+import dataclasses
 from typing import TYPE_CHECKING
 
 import equinox as eqx
@@ -10,6 +11,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import as_float, check_shape
+from jaxpet._module import Module
+from jaxpet._printing import describe
 
 if TYPE_CHECKING:
     import lineax
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 
 
-class LinearOperator(eqx.Module):
+class LinearOperator(Module):
     """A linear map from arrays of `in_shape` to arrays of `out_shape`.
 
     `A(x)` applies it, `A.T` is its adjoint, `A @ B` applies `B` and then `A`, and `2 * A` scales it.
@@ -53,6 +56,15 @@ class LinearOperator(eqx.Module):
     def __call__(self, x: ArrayLike) -> Float[Array, "..."]:
         check_shape("the operator's input", x, self.in_shape)
         return _apply(self, as_float(x))
+
+    def _shown(self) -> list[str]:
+        # Tables say little to a reader. The operators inside this one, and its few settings, say more.
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+        return [f"{self.in_shape} -> {self.out_shape}"] + [
+            f"{name}={describe(value)}"
+            for name, value in values.items()
+            if isinstance(value, LinearOperator | float) or (eqx.is_inexact_array(value) and value.size <= 3)
+        ]
 
     @property
     def T(self) -> "LinearOperator":

@@ -1,4 +1,4 @@
-"""Building blocks for kernels that XLA compiles well: whole rows, stored results and blocks."""
+"""Building blocks for kernels that XLA compiles well: whole rows, materialised results and blocks."""
 
 import functools
 import math
@@ -36,7 +36,7 @@ def clamp(value: Float[ArrayLike, "..."], low: ArrayLike, high: ArrayLike) -> Fl
     return jnp.where(value < high, value, high)
 
 
-def rounded(product: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
+def without_fma(product: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
     """A product that the compiler may not fuse into a multiply-add.
 
     An index and its weight are made in separate loops. If only one of them fused, they could round a position
@@ -65,12 +65,12 @@ def total(terms: Iterable[Array]) -> Array:
 def accumulate(term: Callable[[Integer[Array, ""]], Array], count: int) -> Array:
     """The sum of `term(i)` for `i` below `count`, compiled once."""
     if count == 1:
-        return stored(lambda: term(jnp.int32(0)))
+        return materialise(lambda: term(jnp.int32(0)))
     start = _zeros_for(lambda: term(jnp.int32(0)))
     return jax.lax.fori_loop(0, count, lambda i, so_far: so_far + term(i), start)
 
 
-def stored(compute: Callable[[], T]) -> T:
+def materialise(compute: Callable[[], T]) -> T:
     """Write a result to memory, so that the CPU compiler cannot fuse it into the loop that reads it.
 
     Fused into a transpose or a gather, a vector loop turns scalar and runs ten times slower. Some JAX

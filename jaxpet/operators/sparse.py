@@ -9,10 +9,11 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Float, Int
 
+from jaxpet._module import Module
 from jaxpet.operators.rows import TAPS, even_parts, on_cpu, take_rows, weighted_rows
 
 
-class SparseRows(eqx.Module):
+class SparseRows(Module):
     """Sparse matrices of one shape, cut into slices of rows that are each padded to their longest row.
 
     A job adds `TAPS` entries to every row of one slice; slice `s` of matrix `m` owns the jobs

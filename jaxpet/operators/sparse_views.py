@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Float, Int
 
+from jaxpet._module import Module
 from jaxpet.operators.base import LinearOperator, Shape
 from jaxpet.operators.primitive import apply_kernels
 
@@ -18,7 +19,7 @@ _RUN = 8
 _ENTRIES_AT_ONCE = 2**15
 
 
-class Pages(eqx.Module):
+class Pages(Module):
     """A matrix's entries in runs that each lie in one row, and pages of runs that each lie in one view.
 
     View `v` owns pages `first[v]:first[v + 1]`, and `row` counts within the view. Padding has weight 0.

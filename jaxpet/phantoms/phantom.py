@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpet._checks import positive_number
+from jaxpet._module import Module
 from jaxpet.geometry.grid import ImageGrid, checked_grid
 from jaxpet.phantoms.shapes import Field, Solid, bounds
 
@@ -20,7 +20,7 @@ ACRYLIC_MU = 0.0110
 LUNG_MU = 0.3 * WATER_MU
 
 
-class Phantom(eqx.Module):
+class Phantom(Module):
     """A known object on a grid.
 
     Attributes:

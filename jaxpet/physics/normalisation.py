@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxpet._arithmetic import ratio
 from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced, whole_number
 from jaxpet.geometry import Scanner, SinogramGeometry
-from jaxpet.operators.rows import TAPS, stored, take_rows
+from jaxpet.operators.rows import TAPS, materialise, take_rows
 
 Crystals = Float[Array, "ring crystal"]
 Bins = Float[Array, "plane view radial"]
@@ -168,7 +168,7 @@ class _Pairs(NamedTuple):
 
 
 def _padded(values: Array) -> Array:
-    return stored(lambda: jnp.concatenate([values, jnp.zeros_like(values[:1])]))
+    return materialise(lambda: jnp.concatenate([values, jnp.zeros_like(values[:1])]))
 
 
 @jax.jit

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpet._checks import as_float, is_traced
 from jaxpet.geometry import ImageGrid
-from jaxpet.operators.rows import stored
+from jaxpet.operators.rows import materialise
 
 _VOXELS_AT_ONCE = 4096
 
@@ -37,7 +37,7 @@ def offsets(grid: ImageGrid, radius: int = 1) -> Int[np.ndarray, "neighbour axis
 
 def shifter(image: Array) -> Callable[[ArrayLike], Array]:
     """A function that gives each voxel's neighbour at a step of at most 1 on each axis, and 0 outside."""
-    padded = stored(lambda: jnp.pad(image, 1))
+    padded = materialise(lambda: jnp.pad(image, 1))
     return lambda step: padded[
         tuple(slice(1 + k, 1 + k + n) for k, n in zip(np.asarray(step).tolist(), image.shape, strict=True))
     ]

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, UInt32
 
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape, whole_number
 from jaxpet.geometry.grid import ImageGrid, checked_grid
-from jaxpet.operators.rows import stored, total
+from jaxpet.operators.rows import materialise, total
 from jaxpet.priors.base import Image, Prior, Scalar, parameter
 from jaxpet.priors.neighbours import checked_anatomy, most_similar, offsets, shifter
 
@@ -110,7 +110,7 @@ def _over_neighbours(
         return weight * pair(image, image_at(step))
 
     steps = list(enumerate(offsets(grid)))[:: 2 if pairs_once else 1]
-    return stored(lambda: prior.beta * kappa * total(weighted(*step) for step in steps))
+    return materialise(lambda: prior.beta * kappa * total(weighted(*step) for step in steps))
 
 
 def bowsher(prior: Pairwise, anatomy: ArrayLike, neighbours: int | None = None) -> Pairwise:

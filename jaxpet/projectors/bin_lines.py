@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxpet._module import Module
 from jaxpet.geometry import ImageGrid, SinogramGeometry
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.operators.base import LinearOperator, Shape
@@ -16,7 +17,7 @@ from jaxpet.projectors.line_kernels import LineKernels
 from jaxpet.projectors.rays import Segments
 
 
-class BinLines(eqx.Module):
+class BinLines(Module):
     """Both ends of each bin: z by plane, `(y, x)` by transaxial line, and each crystal's offset."""
 
     z_mm: Float[Array, "2 plane"]

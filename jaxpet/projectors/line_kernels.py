@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpet.geometry import TOF, ImageGrid
-from jaxpet.operators.rows import VECTOR, block_elements, even_parts, stored, take_rows, total
+from jaxpet.operators.rows import VECTOR, block_elements, even_parts, materialise, take_rows, total
 from jaxpet.projectors.rays import Rays, Segments, bordered_shape, layouts, sample, trace
 from jaxpet.projectors.steps import BORDER
 
@@ -60,7 +60,7 @@ class LineKernels:
     ) -> Float[Array, "tof line batch"]:
         batch, ndim = image.shape[-1], self.grid.ndim
         bordered = jnp.pad(image, [BORDER] * ndim + [(0, 0)])
-        voxels = stored(
+        voxels = materialise(
             lambda: jnp.concatenate(
                 [bordered.transpose(*order, ndim).reshape(-1, batch) for order in layouts(ndim)]
             )
@@ -68,7 +68,7 @@ class LineKernels:
 
         def project(job: _Job, result: Array) -> Array:
             def add_steps(steps: Array, so_far: Array) -> Array:
-                voxel, fractions, weight = stored(lambda: sample(job.rays, steps, self.bin_mm))
+                voxel, fractions, weight = materialise(lambda: sample(job.rays, steps, self.bin_mm))
 
                 def interpolated(at: Array, axis: int) -> Array:
                     if axis == ndim - 1:
@@ -77,7 +77,7 @@ class LineKernels:
                     near, far = interpolated(at, axis + 1), interpolated(at + stride, axis + 1)
                     return near + fractions[axis][..., None] * (far - near)
 
-                return so_far + total(stored(lambda: weight[..., None] * interpolated(voxel, 0)))
+                return so_far + total(materialise(lambda: weight[..., None] * interpolated(voxel, 0)))
 
             sums = self._over_steps(
                 job.rays, add_steps, jnp.zeros_like(image, shape=(len(job.is_new), batch))
@@ -108,14 +108,14 @@ class LineKernels:
             part = jax.lax.dynamic_slice(
                 values, (job.tof_bin, job.first, jnp.int32(0)), (1, len(job.is_new), batch)
             )
-            part = stored(lambda: jnp.where(job.is_new[:, None], part[0] * job.rays.step_mm[:, None], 0))
+            part = materialise(lambda: jnp.where(job.is_new[:, None], part[0] * job.rays.step_mm[:, None], 0))
 
             def scaled(steps: Array) -> tuple[Array, list[Array], Array]:
                 voxel, fractions, weight = sample(job.rays, steps, self.bin_mm)
                 return voxel * sums, fractions, weight[..., None] * part[None]
 
             def add_steps(steps: Array, voxels: Array) -> Array:
-                first, fractions, update = stored(lambda: scaled(steps))
+                first, fractions, update = materialise(lambda: scaled(steps))
                 corner = np.arange(2 * (ndim - 1))[None, :, None]
                 update = update.reshape(-1, 1, batch)
                 for bit, fraction in enumerate(fractions):
@@ -155,11 +155,11 @@ class LineKernels:
         def run(index: Array, state: Array) -> Array:
             tof_bin, chunk = jnp.divmod(index.astype(jnp.int32), chunks)
             first = jnp.minimum(chunk * size, lines.size - size)
-            segments = stored(lambda: lines.chunk(first, size))
+            segments = materialise(lambda: lines.chunk(first, size))
             if (tof := self.all_bins) is not None:
                 centre = (tof_bin.astype(segments.start.dtype) - (tof.bins - 1) / 2) * tof.bin_mm
                 segments = segments._replace(tof_mm=jnp.full(size, centre))
-            rays = stored(lambda: trace(segments, self.grid, self.bin_mm))
+            rays = materialise(lambda: trace(segments, self.grid, self.bin_mm))
             return work(_Job(tof_bin, first, first + jnp.arange(size) >= chunk * size, rays), state)
 
         return jax.lax.fori_loop(

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxpet._checks import is_traced
+from jaxpet._module import Module
 from jaxpet.geometry import ImageGrid, Lines
 from jaxpet.geometry.tof import FWHM_PER_SIGMA
 from jaxpet.operators.base import LinearOperator, Shape
@@ -20,7 +21,7 @@ from jaxpet.projectors.rays import Segments, trace
 _SET_UP_CHUNK = 2**18
 
 
-class ListedLines(eqx.Module):
+class ListedLines(Module):
     """One row for each line: its start, its end, then its kernel's centre and its sigma where it has them."""
 
     rows: Float[Array, "line column"]

@@ -19,9 +19,9 @@ from jaxpet.operators.rows import (
     block_elements,
     clamp,
     even_parts,
-    rounded,
-    stored,
+    materialise,
     weighted_rows,
+    without_fma,
 )
 from jaxpet.projectors.steps import Steps
 
@@ -49,14 +49,14 @@ def backproject_parallel(
     along_x, slope = lines.along_x[:, 0] > 0, lines.across_slope[:, 0]
     per_y, per_x = jnp.where(along_x, 1, -slope) / spacing, jnp.where(along_x, -slope, 1) / spacing
     layout = (-lines.across[:, 0] / spacing, per_y, per_x, jnp.abs(spacing), 1 / jnp.abs(spacing))
-    layouts = stored(lambda: by_group(jnp.stack(layout, axis=1), "edge"))
+    layouts = materialise(lambda: by_group(jnp.stack(layout, axis=1), "edge"))
     bordered = jnp.pad(sinogram * lines.step_mm[..., None], ((0, 0), (taps, taps), (0, 0)))
-    rows = stored(lambda: by_group(bordered, "constant").reshape(-1, batch))
+    rows = materialise(lambda: by_group(bordered, "constant").reshape(-1, batch))
     y, x = jnp.arange(band, dtype=rows.dtype)[:, None], jnp.arange(shape[1], dtype=rows.dtype)[None]
 
     def taps_of(view: Array, layout: Array, first_y: Array) -> list[Tap]:
         origin, per_y, per_x, sharpness, reach = layout
-        position = (origin + rounded(per_y * (first_y + y))) + rounded(per_x * x)
+        position = (origin + without_fma(per_y * (first_y + y))) + without_fma(per_x * x)
         first = clamp(jnp.floor(position - reach) + 1, -1 if taps > radial else -taps, radial)
         row = as_index(first + taps) + (view * (radial + 2 * taps)).astype(jnp.uint32)
         return [(row + i, clamp(1 - jnp.abs(first + i - position) * sharpness, 0, 1)) for i in range(taps)]
@@ -68,7 +68,7 @@ def backproject_parallel(
                 return weighted_rows(
                     rows, (tap for i in range(group) for tap in taps_of(view[i], layout[i], first_y))
                 )
-            stacked = stored(lambda: jax.vmap(taps_of, (0, 0, None))(view, layout, first_y))
+            stacked = materialise(lambda: jax.vmap(taps_of, (0, 0, None))(view, layout, first_y))
             return weighted_rows(rows, ((row[i], weight[i]) for i in range(group) for row, weight in stacked))
 
         return accumulate(group_sum, groups)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from jaxpet.geometry import ImageGrid
-from jaxpet.operators.rows import as_index, clamp, rounded
+from jaxpet.operators.rows import as_index, clamp, without_fma
 from jaxpet.projectors.steps import BORDER
 
 PerLine = Float[Array, " line"]
@@ -130,7 +130,7 @@ def sample(
     for across, slope, width, stride in zip(
         rays.across, rays.slope, rays.width, (*rays.stride, 1), strict=True
     ):
-        position = clamp(across + rounded(slope * step), -1, width)
+        position = clamp(across + without_fma(slope * step), -1, width)
         voxel += as_index(jnp.floor(position) + BORDER[0]) * stride
         fractions.append(position - jnp.floor(position))
     weight = clamp(rays.high - step, -0.5, 0.5) - clamp(rays.low - step, -0.5, 0.5)

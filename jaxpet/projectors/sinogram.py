@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxpet._module import Module
 from jaxpet.geometry import TOF, ImageGrid
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.operators.base import LinearOperator, Shape
@@ -15,7 +16,7 @@ from jaxpet.projectors.bin_lines import BinProjector
 from jaxpet.projectors.sinogram_kernels import SinogramKernels, SinogramTables
 
 
-class SteepBins(eqx.Module):
+class SteepBins(Module):
     """The planes and radial bins in which some lines mostly follow z, so that they must step through it."""
 
     projector: BinProjector

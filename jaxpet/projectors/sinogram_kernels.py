@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxpet.operators.rows import block_elements, even_parts, stored
+from jaxpet.operators.rows import block_elements, even_parts, materialise
 from jaxpet.operators.sparse import SparseRows
 from jaxpet.projectors.knots import Windows, window_rows
 from jaxpet.projectors.pixel_driven import backproject_parallel
@@ -90,7 +90,7 @@ class SinogramKernels:
             # The last block overlaps the one before, and must not count those lines again.
             is_new = (first + jnp.arange(size) >= block * size)[None, None, :, None]
             weights = jnp.where(is_new, _step_lengths(tables.climb_mm, lines), 0)
-            values = stored(
+            values = materialise(
                 lambda: (
                     jax.lax.dynamic_slice_in_dim(sinogram, first, size, 2).swapaxes(0, 1) * weights
                 ).reshape(-1, size * batch)
@@ -102,7 +102,7 @@ class SinogramKernels:
                 if tables.nodes is not None:
                     sums = tables.nodes.adjoint(window, length_mm, sums.reshape(planes, bins, -1))
                 if (from_planes := tables.from_planes) is not None:
-                    by_depth = stored(lambda: from_planes.times(sums.reshape(-1, size * batch), window))
+                    by_depth = materialise(lambda: from_planes.times(sums.reshape(-1, size * batch), window))
                     sums = by_depth.reshape(-1, self.depth, size, batch).swapaxes(1, 2)
                 return self.stepper.adjoint(lines, sums.reshape(-1, self.depth * batch), columns)
 
@@ -113,7 +113,7 @@ class SinogramKernels:
         columns = jax.lax.fori_loop(0, blocks, backproject, blank)
         inside = slice(BORDER[0], -BORDER[1])
         # In one move, each slice would sweep the whole image through the cache.
-        by_row = stored(
+        by_row = materialise(
             lambda: (
                 columns.reshape(shape)[inside, inside, : self.slices]
                 .swapaxes(1, 2)
@@ -154,7 +154,7 @@ class SinogramKernels:
 
 def _block_of(lines: Steps, block: Array, size: int) -> tuple[Array, Steps]:
     first = jnp.minimum(block * size, lines.low.size - size)
-    return first, stored(
+    return first, materialise(
         lambda: jax.tree.map(lambda all: jax.lax.dynamic_slice_in_dim(all.ravel(), first, size), lines)
     )
 

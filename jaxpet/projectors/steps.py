@@ -23,9 +23,9 @@ from jaxpet.operators.rows import (
     block_elements,
     clamp,
     even_parts,
-    rounded,
-    stored,
+    materialise,
     weighted_rows,
+    without_fma,
 )
 
 # Zeros before and after each transaxial axis. A step clamped to the far edge also reads its neighbour.
@@ -130,7 +130,7 @@ class Stepper:
                 return weighted_rows(
                     columns, (tap for offset in range(group) for tap in taps_of(steps + offset))
                 )
-            stacked = stored(
+            stacked = materialise(
                 lambda: jax.vmap(lambda i: taps_of(steps + i))(jnp.arange(group, dtype=steps.dtype))
             )
             return weighted_rows(
@@ -146,15 +146,17 @@ class Stepper:
         lines = jax.tree.map(lambda values: values[None], lines)
         group = min(max(self.shape), math.ceil(block_elements() / (4 * lines.low.size * sums.shape[1])))
         frame = self._frame(lines)
-        first, count = stored(lambda: self._steps_taken(lines))
+        first, count = materialise(lambda: self._steps_taken(lines))
 
         def add_group(index: Array, columns: Array) -> Array:
             step = first + (index * group + jnp.arange(group)).astype(sums.dtype)[:, None]
-            pixels, knots = stored(lambda: (self._taps(lines, frame, step), self._knot_taps(lines, step)))
+            pixels, knots = materialise(
+                lambda: (self._taps(lines, frame, step), self._knot_taps(lines, step))
+            )
             pixel, weight = (jnp.stack(pair) for pair in zip(*pixels, strict=True))
             if self.knots == 1:
                 return add_rows(columns, pixel, weight[..., None] * sums[None, None])
-            taps = stored(
+            taps = materialise(
                 lambda: [
                     (jnp.broadcast_to(knot, weight.shape).ravel(), (share[None] * weight).ravel())
                     for knot, share in knots
@@ -181,7 +183,7 @@ class Stepper:
         sizes = jnp.array(self.shape, lines.low.dtype)
         strides = jnp.array([self.padded_shape[1], 1], jnp.uint32)
         along_x = lines.along_x > 0
-        return stored(
+        return materialise(
             lambda: tuple(
                 jnp.where(along_x, pair[1 - i], pair[i]) for pair in (sizes, strides) for i in (0, 1)
             )
@@ -190,7 +192,7 @@ class Stepper:
     def _taps(self, lines: Steps, frame: tuple[Array, ...], step: Array) -> list[Tap]:
         """The two pixels either side of each step."""
         steps, width, step_stride, stride = frame
-        across = clamp(lines.across + rounded(lines.across_slope * step), -1, width)
+        across = clamp(lines.across + without_fma(lines.across_slope * step), -1, width)
         below = jnp.floor(across)
         # With one knot on a square, all lines take the same steps, and the compiler can share that work.
         last = self.shape[0] if self.shape[0] == self.shape[1] else steps
@@ -206,7 +208,7 @@ class Stepper:
     def _knot_taps(self, lines: Steps, step: Array) -> list[Tap]:
         if self.knots == 1:
             return []
-        position = lines.knot + rounded(lines.knot_slope * step)
+        position = lines.knot + without_fma(lines.knot_slope * step)
         below, line = (
             clamp(jnp.floor(position), 0, self.knots - 2),
             jnp.arange(lines.low.size, dtype=jnp.uint32),

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxpet._module import Module
 from jaxpet.geometry import TOF
-from jaxpet.operators.rows import TAPS, clamp, even_parts, stored, take_rows, total
+from jaxpet.operators.rows import TAPS, clamp, even_parts, materialise, take_rows, total
 from jaxpet.projectors.knots import Windows, window_rows
 
 KNOTS_PER_NODE = 3
@@ -28,7 +29,7 @@ def node_spacing_mm(tof: TOF) -> float:
     return min(0.65 * math.sqrt(tof.sigma_mm**2 + tof.bin_mm**2 / 12), 0.8 * tof.sigma_mm)
 
 
-class TofNodes(eqx.Module):
+class TofNodes(Module):
     """Planes that climb alike have lines of one length, so they form a family that shares its kernel."""
 
     fractions: Float[Array, "window node"]  # from the line's midpoint
@@ -111,11 +112,13 @@ class TofNodes(eqx.Module):
             per_mm = jax.lax.rsqrt(2 * (self.tof.sigma_mm**2 - self.spread * length**2))
             return length, per_mm, (edges.astype(length.dtype) - self.tof.bins / 2) * self.tof.bin_mm
 
-        length, per_mm, edges_mm = stored(kernel)
+        length, per_mm, edges_mm = materialise(kernel)
         edges_mm = jnp.expand_dims(edges_mm, (0, 3 - bin_axis, 3))
         fractions, cut = jnp.expand_dims(self.fractions[window], (0, bin_axis, 3)), _SIGMAS / math.sqrt(2)
-        cumulative = stored(lambda: jax.lax.erf(clamp((edges_mm - fractions * length) * per_mm, -cut, cut)))
-        return stored(lambda: jnp.maximum(0, jnp.diff(cumulative, axis=bin_axis)) / 2)
+        cumulative = materialise(
+            lambda: jax.lax.erf(clamp((edges_mm - fractions * length) * per_mm, -cut, cut))
+        )
+        return materialise(lambda: jnp.maximum(0, jnp.diff(cumulative, axis=bin_axis)) / 2)
 
     def _contract(
         self,

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxpet._module import Module
 from jaxpet.models import EmissionModel
 from jaxpet.solvers import MaxEntReconstruction, maxent
 
@@ -12,7 +13,7 @@ from jaxpet.solvers import MaxEntReconstruction, maxent
 _BATCH_ENTRIES = 2**20
 
 
-class Posterior(eqx.Module):
+class Posterior(Module):
     """Samples of the expected counts given the data, under a flat prior on those that some image can produce.
 
     Attributes:

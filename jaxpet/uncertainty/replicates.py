@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxpet._checks import as_float, check_nonnegative, check_shape, checked_mask, is_traced, whole_number
+from jaxpet._module import Module
 from jaxpet.models import EmissionModel, Model
 from jaxpet.models.poisson import check_key, sample_poisson
 from jaxpet.operators.rows import even_parts
@@ -23,7 +24,7 @@ _LARGEST_BATCH, _BATCH_ENTRIES = 32, 2**23
 _TYPICAL_PASSES = 50
 
 
-class Spread(eqx.Module):
+class Spread(Module):
     """The statistics of an image, or of a region's mean, over replicates.
 
     Attributes:
@@ -123,7 +124,7 @@ class _Measured(NamedTuple):
     regions: dict[str, Float[Array, "..."]]
 
 
-class Trial(eqx.Module):
+class Trial(Module):
     """Draws Poisson counts about `expected`, and measures their estimate."""
 
     key: PRNGKeyArray

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxpet.geometry import ImageGrid
 from jaxpet.geometry.resampling import resample
-from jaxpet.operators.rows import TAPS, as_index, clamp, stored, weighted_rows
+from jaxpet.operators.rows import TAPS, as_index, clamp, materialise, weighted_rows
 from jaxpet.physics.scatter.coarse import coarser
 
 PerLeg = Float[Array, "crystal ring point"]
@@ -51,14 +51,14 @@ class Sampler(NamedTuple):
     def means(self, yx: Float[Array, "crystal column sample 2"]) -> PerLeg:
         """The image's mean along each leg."""
         sums = jnp.einsum("ncsz,szrl->nrcl", self._columns_at(yx), self.z_shares, precision=_EXACT)
-        return stored(lambda: sums.reshape(*sums.shape[:2], -1) / len(self.z_shares))
+        return materialise(lambda: sums.reshape(*sums.shape[:2], -1) / len(self.z_shares))
 
     def profiles(
         self, yx: Float[Array, "crystal column sample 2"]
     ) -> Float[Array, "sample crystal ring point"]:
         """The terms of those means, from the point to the detector."""
         terms = jnp.einsum("ncsz,szrl->snrcl", self._columns_at(yx), self.z_shares, precision=_EXACT)
-        return stored(lambda: terms.reshape(*terms.shape[:3], -1) / len(self.z_shares))
+        return materialise(lambda: terms.reshape(*terms.shape[:3], -1) / len(self.z_shares))
 
     def _columns_at(self, yx: Float[Array, "*at 2"]) -> Float[Array, "*at z"]:
         grid, width = self.grid, self.columns.shape[1]
@@ -69,13 +69,13 @@ class Sampler(NamedTuple):
             for axis in (1, 2)
         )
         row, column = jnp.floor(y), jnp.floor(x)
-        taps = stored(
+        taps = materialise(
             lambda: [
                 (as_index((row + j) * width + column + i), (1 - abs(row + j - y)) * (1 - abs(column + i - x)))
                 for j, i in np.ndindex(2, 2)
             ]
         )
-        return stored(lambda: weighted_rows(self.columns.reshape(-1, grid.shape[0]), taps))
+        return materialise(lambda: weighted_rows(self.columns.reshape(-1, grid.shape[0]), taps))
 
 
 class Legs(NamedTuple):
@@ -124,13 +124,15 @@ def trace_legs(
         phase = frequencies[:, None, None, None] * length[None]
         source = weight[None, None] * _transform(activity.profiles(yx), phase)
         delay = jnp.stack([jnp.cos(phase / 2), jnp.sin(phase / 2)], axis=1)
-    return stored(lambda: Legs((dz / length, dy / length, dx / length), solid_angle, depth, source, delay))
+    return materialise(
+        lambda: Legs((dz / length, dy / length, dx / length), solid_angle, depth, source, delay)
+    )
 
 
 def _transform(profiles: Float[Array, "sample ..."], phase: Float[Array, "frequency ..."]) -> Spectrum:
     """The sum of `profiles * exp(1j * phase * (fraction - 1 / 2))`, by Horner's rule."""
     step = phase / len(profiles)
-    turn = stored(lambda: jnp.exp(1j * step))
+    turn = materialise(lambda: jnp.exp(1j * step))
 
     def add(total: Array, profile: Array) -> tuple[Array, None]:
         return total * turn + profile[None], None

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxpet._checks import as_float, check_nonnegative, check_shape, positive_number
 from jaxpet.geometry import TOF, ImageGrid, Scanner, SinogramGeometry
 from jaxpet.geometry.resampling import resample
-from jaxpet.operators.rows import stored, total
+from jaxpet.operators.rows import materialise, total
 from jaxpet.physics.normalisation import check_geometry
 from jaxpet.physics.scatter.coarse import coarser
 from jaxpet.physics.scatter.compton import EnergyWindow, angular_density, attenuation_gain
@@ -217,7 +217,7 @@ def _across_gap(
 ) -> Float[Array, "tof crystal start_ring end_ring"]:
     """The sum over points, for all pairs of detectors that are `gap` crystals apart."""
     start = jax.tree.map(lambda values: values[..., :, None, :], legs)
-    end = stored(lambda: jax.tree.map(lambda values: jnp.roll(values, -gap, axis=-3), legs))
+    end = materialise(lambda: jax.tree.map(lambda values: jnp.roll(values, -gap, axis=-3), legs))
     end = jax.tree.map(lambda values: values[..., None, :, :], end)
 
     def scattered() -> list[Array]:
@@ -227,12 +227,12 @@ def _across_gap(
         return [chance * leg.solid_angle * jnp.exp(-gain * leg.depth) for leg in (end, start)]
 
     if tof_bins is None:
-        terms = stored(
+        terms = materialise(
             lambda: total(leg.source * to for leg, to in zip((start, end), scattered(), strict=True))
         )
         return terms.sum(axis=-1)[None]
 
-    to_end, to_start = stored(scattered)
+    to_end, to_start = materialise(scattered)
 
     @jax.checkpoint
     def at_frequency(spectra: tuple[Any, ...]) -> Float[Array, "2 crystal ring ring"]:
@@ -241,7 +241,7 @@ def _across_gap(
             # A source on the end's leg lies the other way along the line, which conjugates its spectrum.
             return to_end * a + to_start * c, to_end * b - to_start * d
 
-        return jnp.stack([part.sum(axis=-1) for part in stored(terms)])
+        return jnp.stack([part.sum(axis=-1) for part in materialise(terms)])
 
     spectrum = jax.lax.map(at_frequency, (start.source, end.delay, end.source, start.delay))
     return jnp.tensordot(tof_bins, spectrum, 2, precision=jax.lax.Precision.HIGHEST)

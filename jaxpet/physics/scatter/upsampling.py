@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from scipy.interpolate import make_interp_spline
 
 from jaxpet.geometry import Scanner, SinogramGeometry
-from jaxpet.operators.rows import stored, weighted_rows
+from jaxpet.operators.rows import materialise, weighted_rows
 
 # The Catmull-Rom cubic: the weights of four neighbours, from powers of the place between the middle two.
 _CUBIC = np.array([[0, 2, 0, 0], [-1, 0, 1, 0], [2, -5, 4, -1], [-1, 3, -3, 1]]) / 2
@@ -66,9 +66,9 @@ class Upsampling(NamedTuple):
         ring_shares = (start[:, :, None] * end[:, None]).reshape(len(start), -1)
 
         def one_bin(both_ways: Float[Array, "2 gap crystal ring ring"]) -> Float[Array, "plane view radial"]:
-            table = stored(lambda: both_ways.reshape(-1, ring_shares.shape[1]))
+            table = materialise(lambda: both_ways.reshape(-1, ring_shares.shape[1]))
             taps = list(zip(jnp.asarray(self.pair), jnp.asarray(self.pair_shares), strict=True))
-            lines = stored(lambda: weighted_rows(table, taps))
+            lines = materialise(lambda: weighted_rows(table, taps))
             bins = jnp.einsum("pq,vrq->pvr", ring_shares, lines, precision=jax.lax.Precision.HIGHEST)
             slope = jnp.asarray(self.rise_mm)[:, None, None] / self.chord_mm[None]
             return jnp.maximum(bins, 0) * (1 + slope**2) ** 2
