@@ -18,15 +18,16 @@ from jaxpet.physics.normalisation import check_geometry
 from jaxpet.physics.scatter.coarse import coarser
 from jaxpet.physics.scatter.compton import EnergyWindow, angular_density, attenuation_gain
 from jaxpet.physics.scatter.legs import Layout, Legs, Sampler, trace_legs
-from jaxpet.physics.scatter.upsampling import Upsampling
+from jaxpet.physics.scatter.table import ScatterTable, tof_nodes_mm
+from jaxpet.physics.scatter.term import Scatter
 
 # STIR's simulation is this many times the physical single scatter. Ours follows, so scales carry over.
 STIR_SCALE = 7.5 / (2 * math.pi)
 # In 1/mm, a twentieth of water. Thinner matter attenuates, but holds no scatter point.
 LEAST_MU = 5e-4
 
-# At a detail of 1: detectors in a ring and samples on a leg; points, rings and voxels in one radius.
-_CRYSTALS, _SAMPLES, _POINTS, _VOXELS = 64, 64, 16, 48
+# At a detail of 1: detectors in a ring and samples on a leg; rings, points and voxels in one radius.
+_CRYSTALS, _SAMPLES, _RINGS, _POINTS, _VOXELS = 64, 64, 8, 16, 48
 # Scatter points lie within this share of the radius, and within that share of it beyond the end rings.
 _BORE, _OVERHANG = 0.9, 0.5
 _COLUMNS_AT_ONCE = 8
@@ -57,7 +58,20 @@ def simulate_scatter(
         detail: Multiplies the density of detectors and scatter points along each axis. Time grows as about
             its seventh power.
     """
-    mu_grid = mu_grid or grid
+    table = scatter_table(activity, mu, grid, geometry, window, mu_grid or grid, detail)
+    return Scatter(table, geometry).expanded()
+
+
+def scatter_table(
+    activity: ArrayLike,
+    mu: ArrayLike,
+    grid: ImageGrid,
+    geometry: SinogramGeometry,
+    window: EnergyWindow | None,
+    mu_grid: ImageGrid,
+    detail: float = 1.0,
+) -> ScatterTable:
+    """`simulate_scatter`, before it is interpolated."""
     activity = checked_image("activity", activity, grid, "Activity must be finite and at least 0.")
     mu = checked_mu(mu, mu_grid).astype(activity.dtype)
     check_geometry(geometry)
@@ -67,7 +81,7 @@ def simulate_scatter(
         )
     operands = jax.tree.map(lambda value: jnp.asarray(value, activity.dtype), window or EnergyWindow())
     plan = _plan(geometry, mu_grid, positive_number("detail", detail), activity.dtype)
-    return _simulate(activity, mu, grid, mu_grid, plan, operands).reshape(geometry.shape)
+    return _simulate(activity, mu, grid, mu_grid, plan, operands)
 
 
 def checked_grid(name: str, grid: ImageGrid) -> ImageGrid:
@@ -95,18 +109,19 @@ def voxel_mm(scanner: Scanner, detail: float = 1.0) -> float:
 
 def coarse_scanner(scanner: Scanner, detail: float = 1.0) -> Scanner:
     """The cylinder of few detectors that stands for a scanner."""
-    radii = np.linalg.norm(scanner.crystals_mm()[..., 1:], axis=-1)
-    radius, z = float(radii.mean()), np.array(scanner.ring_z_mm)
+    crystals = scanner.crystals_mm()
+    radii = np.linalg.norm(crystals[..., 1:], axis=-1)
+    radius, z = float(radii.mean()), np.unique(crystals[..., 0].round(3))
     if np.ptp(radii) > 0.2 * radius:
         raise ValueError(
             f"The scatter simulation needs a scanner close to a cylinder, but these crystals lie "
             f"{radii.min():.0f} to {radii.max():.0f} mm from the axis. Estimate its scatter by other means."
         )
-    rings = math.ceil(np.ptp(z) / radius * _POINTS * detail) + 1
+    rings = math.ceil(np.ptp(z) / radius * _RINGS * detail) + 1
     return Scanner.cylinder(
         radius_mm=radius,
         crystals_per_ring=2 * max(4, round(_CRYSTALS * detail / 2)),
-        ring_z_mm=(z if scanner.rings <= rings else np.linspace(z[0], z[-1], rings)).tolist(),
+        ring_z_mm=(z if len(z) == scanner.rings <= rings else np.linspace(z[0], z[-1], rings)).tolist(),
     )
 
 
@@ -121,7 +136,11 @@ def point_grid(mu_grid: ImageGrid, coarse: Scanner, detail: float = 1.0) -> Imag
 
 
 class _Plan(NamedTuple):
-    """What depends on the geometry alone. `columns` numbers the `(y, x)` of `points` within the bore."""
+    """What depends on the geometry alone.
+
+    `columns` numbers the `(y, x)` of `points` within the bore. `gaps` are the numbers of crystals from the start
+    of a pair to its end that are simulated: up to half the ring, since the others are those pairs reversed.
+    """
 
     layout: Layout
     points: ImageGrid
@@ -129,8 +148,9 @@ class _Plan(NamedTuple):
     column_yx: Array
     frequencies: Array | None
     tof_bins: Array | None
-    upsampling: Upsampling
-    radius_mm: float
+    gaps: range
+    cylinder: Scanner
+    tof: TOF | None
     voxel_mm: float
 
 
@@ -156,10 +176,22 @@ def _plan(geometry: SinogramGeometry, mu_grid: ImageGrid, detail: float, dtype: 
         with jax.ensure_compile_time_eval():
             return jnp.asarray(table, dtype if table.dtype.kind == "f" else jnp.int32)
 
-    layout, *tables = jax.tree.map(
-        on_device, (layout, columns, yx[columns], *tof, Upsampling.of(coarse, geometry))
+    layout, columns, column_yx, frequencies, tof_bins = jax.tree.map(
+        on_device, (layout, columns, yx[columns], *tof)
     )
-    return _Plan(Layout(*layout), points, *tables, radius_mm=radius, voxel_mm=voxel_mm(coarse, detail))
+    gaps, voxel = _gaps(geometry, coarse.crystals_per_ring), voxel_mm(coarse, detail)
+    return _Plan(
+        Layout(*layout), points, columns, column_yx, frequencies, tof_bins, gaps, coarse, geometry.tof, voxel
+    )
+
+
+def _gaps(geometry: SinogramGeometry, crystals: int) -> range:
+    narrowest = 0
+    if geometry.scanner.offsets is None:
+        start, end = (yx[..., 0] + 1j * yx[..., 1] for yx in geometry.transaxial_endpoints())
+        # Interpolation reads up to two crystals to either side of each end.
+        narrowest = math.floor(np.abs(np.angle(end / start)).min() / (2 * math.pi) * crystals) - 3
+    return range(max(0, narrowest), crystals // 2 + 1)
 
 
 def _fourier_series(
@@ -174,14 +206,14 @@ def _fourier_series(
     frequency = np.arange(0, 3.5 / sigma, 2 * np.pi / period)
     response = np.exp(-0.5 * (sigma * frequency) ** 2) * np.sinc(frequency * tof.bin_mm / (2 * np.pi))
     weight = np.where(frequency > 0, 2, 1) * response * tof.bin_mm / period
-    phase = (np.arange(tof.bins)[:, None] - (tof.bins - 1) / 2) * tof.bin_mm * frequency
+    phase = tof_nodes_mm(tof)[:, None] * frequency
     return frequency, np.stack([weight * np.cos(phase), -weight * np.sin(phase)], axis=-1)
 
 
 @eqx.filter_jit
 def _simulate(
     activity: Array, mu: Array, grid: ImageGrid, mu_grid: ImageGrid, plan: _Plan, window: EnergyWindow
-) -> Float[Array, "tof plane view radial"]:
+) -> ScatterTable:
     samplers = [Sampler.of(*image, plan.voxel_mm, plan.layout) for image in ((activity, grid), (mu, mu_grid))]
     at_points = resample(mu, mu_grid, plan.points).reshape(plan.points.shape[0], -1).T[plan.columns]
     cross_section = jnp.where(at_points < LEAST_MU, 0, at_points) * math.prod(plan.points.voxel_mm)
@@ -198,18 +230,31 @@ def _simulate(
     def from_columns(column_yx: Array, cross_section: Array) -> Float[Array, "gap tof crystal ring ring"]:
         legs = trace_legs(samplers[0], samplers[1], plan.layout, column_yx, cross_section, plan.frequencies)
         across = jax.checkpoint(lambda gap: _across_gap(legs, gap, window, plan.tof_bins))
-        return jax.lax.map(across, jnp.asarray(plan.upsampling.gaps))
+        return jax.lax.map(across, jnp.asarray(plan.gaps))
 
     def add(so_far: Array, group: list[Array]) -> tuple[Array, None]:
         return jax.lax.cond(group[1].any(), lambda: so_far + from_columns(*group), lambda: so_far), None
 
     crystals, rings = len(plan.layout.crystal_yx), len(plan.layout.ring_z)
     bins = 1 if plan.tof_bins is None else len(plan.tof_bins)
-    empty = jnp.zeros_like(activity, shape=(len(plan.upsampling.gaps), bins, crystals, rings, rings))
+    empty = jnp.zeros_like(activity, shape=(len(plan.gaps), bins, crystals, rings, rings))
     pairs = jax.lax.scan(jax.checkpoint(add), empty, groups)[0].swapaxes(0, 1)
     # A pair on a cylinder sees unscattered photons in proportion to cos(slope)^4 / (2 radius)^2.
-    scale = STIR_SCALE * (2 * plan.radius_mm) ** 2 / window.accepted(jnp.ones((), activity.dtype))
-    return plan.upsampling.apply(pairs * scale)
+    scale = STIR_SCALE * (2 * plan.cylinder.radius_mm) ** 2 / window.accepted(jnp.ones((), activity.dtype))
+    return ScatterTable(_by_both_crystals(pairs * scale, plan.gaps), plan.cylinder, plan.tof)
+
+
+def _by_both_crystals(
+    pairs: Float[Array, "tof gap crystal ring ring"], gaps: range
+) -> Float[Array, "tof crystal crystal ring ring"]:
+    crystals = pairs.shape[2]
+    start, end = np.indices((crystals, crystals))
+    gap = (end - start) % crystals
+    is_reversed, gap = gap > crystals // 2, np.minimum(gap, crystals - gap)
+    pairs = jnp.pad(pairs, ((0, 0), (gaps.start, 0), (0, 0), (0, 0), (0, 0)))
+    # Swapping a line's ends reverses its time-of-flight bins.
+    both_ways = jnp.stack([pairs, pairs[::-1].swapaxes(-1, -2)], axis=1)
+    return both_ways[:, is_reversed.astype(int), gap, np.where(is_reversed, end, start)]
 
 
 def _across_gap(
