@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import jaxpet as jp
-from jaxpet.listmode.bins import crystal_locator
+from jaxpet.geometry.bins import crystal_locator
 
 TOF = jp.TOF(29, 25.37, 385 * 0.299792458 / 2)
 SCANNER = jp.scanners.discovery_mi()

@@ -16,7 +16,7 @@ from jaxpet import physics
 
 # The mMR's ring and gaps with half of its rings, which take the middle of the phantom.
 SCANNER = jp.Scanner.cylinder(
-    radius_mm=335.0, crystals_per_ring=504, rings=32, ring_spacing_mm=4.0625, name="Siemens mMR"
+    radius_mm=335.0, crystals_per_ring=504, rings=32, ring_spacing_mm=4.0625, gaps=range(0, 504, 9)
 )
 GEOMETRY = jp.SinogramGeometry(SCANNER, radial_bins=240, span=11, mash=2, max_ring_difference=27)
 TRUE_GRID = jp.ImageGrid((111, 121, 121), (2.03125, 3.0, 3.0))

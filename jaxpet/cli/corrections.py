@@ -15,7 +15,7 @@ from jaxpet.geometry import ImageGrid, SinogramGeometry
 from jaxpet.models import EmissionModel
 from jaxpet.operators import LinearOperator
 from jaxpet.physics.normalisation import per_crystal
-from jaxpet.pipeline.bins import plus, times
+from jaxpet.physics.terms import plus, times
 from jaxpet.projectors import projector
 
 Report = Callable[[str, str], None]

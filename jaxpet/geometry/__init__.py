@@ -1,6 +1,7 @@
 """Where things are: image grids, scanners, sinogram layouts and time-of-flight bins."""
 
 from jaxpet.geometry import scanners
+from jaxpet.geometry.events import Events
 from jaxpet.geometry.grid import ImageGrid
 from jaxpet.geometry.lines import Lines
 from jaxpet.geometry.parallel import ParallelBeam
@@ -9,4 +10,14 @@ from jaxpet.geometry.segments import Segment
 from jaxpet.geometry.sinogram import SinogramGeometry
 from jaxpet.geometry.tof import TOF
 
-__all__ = ["TOF", "ImageGrid", "Lines", "ParallelBeam", "Scanner", "Segment", "SinogramGeometry", "scanners"]
+__all__ = [
+    "TOF",
+    "Events",
+    "ImageGrid",
+    "Lines",
+    "ParallelBeam",
+    "Scanner",
+    "Segment",
+    "SinogramGeometry",
+    "scanners",
+]

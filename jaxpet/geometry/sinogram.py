@@ -1,7 +1,9 @@
 """The layout of a scanner's sinogram, and the line that each bin stands for."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -9,7 +11,7 @@ from jaxtyping import Float, Int
 
 from jaxpet._checks import positive_number, whole_number
 from jaxpet.geometry.parallel import ParallelBeam
-from jaxpet.geometry.scanner import Scanner, ring_angles
+from jaxpet.geometry.scanner import Scanner
 from jaxpet.geometry.segments import Segment, check_segments, span_segments
 from jaxpet.geometry.tof import TOF, checked_tof
 from jaxpet.geometry.views import Points, ViewGeometry, offsets_from_axis, parallel_lines
@@ -63,7 +65,8 @@ class SinogramGeometry(ViewGeometry):
         if not scanner.is_cylinder and (arc_bin_mm is not None or views is not None):
             raise ValueError("`arc_bin_mm` and `views` need a cylindrical scanner. Leave them out.")
 
-        if rings == 1 and scanner.offsets is not None and ring_angles(scanner) is None:
+        # Bins for all pairs need no order.
+        if not scanner.has_rings and (radial_bins != crystals - 1 or mash != 1):
             raise ValueError(
                 "The crystals do not go once round a ring, so they have no sinogram. Give `from_crystals` "
                 "a table of shape (ring, crystal, 3), or use list mode."
@@ -108,6 +111,20 @@ class SinogramGeometry(ViewGeometry):
                 "This scanner's rings differ, so its crystal pairs cannot share bins. Use span 1 and mash 1."
             )
 
+    @classmethod
+    def of_all_pairs(cls, scanner: Scanner, tof: TOF | None = None) -> "SinogramGeometry":
+        """One bin for each pair of crystals of any scanner, on the line that joins them.
+
+        Crystals keep their numbers. Rings of an odd number become a flat table, which may gain a last gap.
+        """
+        if scanner.crystals_per_ring % 2:
+            scanner = _as_even_table(scanner)
+        # A cylinder's views are made parallel, whereas events join the crystals themselves.
+        scanner = dataclasses.replace(scanner, is_cylinder=False)
+        limit = scanner.max_ring_difference
+        limit = None if limit is None else min(limit, scanner.rings - 1)
+        return cls(scanner, scanner.crystals_per_ring - 1, max_ring_difference=limit, tof=tof)
+
     @property
     def planes(self) -> int:
         """The number of planes in all segments."""
@@ -144,13 +161,17 @@ class SinogramGeometry(ViewGeometry):
         self,
     ) -> tuple[Int[np.ndarray, "view mash radial"], Int[np.ndarray, "view mash radial"]]:
         """The numbers, within their rings, of the start and end crystals that each bin holds."""
+        return self.crystals_in(np.array(self.view_indices))
+
+    def crystals_in(self, views: Any) -> tuple[Any, Any]:
+        """`crystal_pairs` for these views of the whole sinogram, which may be traced."""
         crystals = self.scanner.crystals_per_ring
         if self.arc_bin_mm is not None or 2 * self.views * self.mash != crystals:
             raise ValueError(
                 "Bins that were arc-corrected or resampled in angle do not belong to crystal pairs."
             )
-        view = (np.array(self.view_indices)[:, None] * self.mash + np.arange(self.mash))[..., None]
-        radial = self._radial_numbers()
+        view = (views[:, None] * self.mash + np.arange(self.mash)[None])[..., None]
+        radial = self._radial_numbers()[None, None]
         return (view - (radial + 1) // 2 + crystals // 2) % crystals, (view + radial // 2) % crystals
 
     def transaxial_endpoints(self) -> tuple[Points, Points]:
@@ -216,6 +237,24 @@ class SinogramGeometry(ViewGeometry):
 
     def _radial_numbers(self) -> Int[np.ndarray, " radial"]:
         return np.arange(self.radial_bins) - self.radial_bins // 2
+
+
+def _as_even_table(scanner: Scanner) -> Scanner:
+    if not scanner.rings_in_coincidence().all():
+        raise ValueError("`max_ring_difference` needs an even number of positions in a ring. Add a gap.")
+    positions, live = scanner.crystals_mm().reshape(-1, 3), scanner.live_crystals().ravel()
+    if len(live) % 2:
+        positions, live = np.vstack([positions, positions[-1]]), np.append(live, False)
+    table = Scanner.from_crystals(positions)
+    return dataclasses.replace(
+        scanner,
+        ring_yx_mm=table.ring_yx_mm,
+        ring_z_mm=table.ring_z_mm,
+        offsets=table.offsets,
+        gaps=np.flatnonzero(~live),
+        gap_rings=(),
+        crystals_per_block=None,
+    )
 
 
 Geometry = ParallelBeam | SinogramGeometry

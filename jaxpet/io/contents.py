@@ -48,7 +48,8 @@ class Sinogram:
     """Bin values in their geometry.
 
     If the file has them, `position` is how the patient lay, such as "HFS", and `delayed` holds the delayed
-    coincidences that go with the prompts in `values`.
+    coincidences that go with the prompts in `values`. `corrections` names those that the header says were
+    applied, in lower case and without spaces.
     """
 
     values: Real[np.ndarray, "..."] = field(repr=False)
@@ -56,3 +57,4 @@ class Sinogram:
     position: str | None = None
     acquisition: Acquisition = Acquisition()
     delayed: Real[np.ndarray, "..."] | None = field(default=None, repr=False)
+    corrections: frozenset[str] = frozenset()

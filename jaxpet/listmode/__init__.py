@@ -1,6 +1,6 @@
 """Lists of events: their models, their simulation, and conversion to and from sinograms."""
 
-from jaxpet.listmode.bins import bins_of_crystals, bins_of_events
+from jaxpet.geometry.bins import bins_of_crystals, bins_of_events
 from jaxpet.listmode.conversion import events_from_sinogram, histogram
 from jaxpet.listmode.scan import Scan, model, simulate
 

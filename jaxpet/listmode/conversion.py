@@ -7,14 +7,16 @@ import numpy as np
 from jaxtyping import ArrayLike, Int, PRNGKeyArray, Shaped
 
 from jaxpet._checks import check_nonnegative, check_shape
-from jaxpet.geometry import TOF, Lines
+from jaxpet.geometry import TOF, Events, Lines
+from jaxpet.geometry.bins import binned_chunks
 from jaxpet.geometry.sinogram import Geometry
-from jaxpet.listmode.bins import binned_chunks
 from jaxpet.listmode.parts import Pairs, Views, view_parts
 
 
 def histogram(
-    events: Lines | Iterable[Lines], geometry: Geometry, dtype: jax.typing.DTypeLike = np.int32
+    events: Events | Lines | Iterable[Events | Lines],
+    geometry: Geometry,
+    dtype: jax.typing.DTypeLike = np.int32,
 ) -> Shaped[np.ndarray, "..."]:
     """Count events into a sinogram of `geometry.shape`. Padding and events outside it are left out.
 
@@ -24,7 +26,7 @@ def histogram(
         dtype: The type of the counts. A narrower one saves memory, and is an error if a bin overflows.
     """
     counts, total = np.zeros(geometry.shape, np.dtype(dtype)), 0  # pyright: ignore
-    for chunk in [events] if isinstance(events, Lines) else events:
+    for chunk in [events] if isinstance(events, Events | Lines) else events:
         for _, bins in binned_chunks(chunk, geometry):
             bins = bins[bins >= 0]
             np.add.at(counts.reshape(-1), bins, counts.dtype.type(1))

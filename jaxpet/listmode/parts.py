@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxpet.geometry import TOF, ImageGrid, Scanner, SinogramGeometry
+from jaxpet.geometry.bins import chunks
 from jaxpet.geometry.sinogram import Geometry
-from jaxpet.listmode.bins import chunks
 from jaxpet.operators import LinearOperator
 from jaxpet.physics.normalisation import pairs_per_bin
 from jaxpet.projectors import projector

@@ -11,9 +11,17 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxpet._checks import as_float, check_nonnegative, check_shape
 from jaxpet.geometry import TOF, ImageGrid, Lines, Scanner
+from jaxpet.geometry.bins import (
+    binned_chunks,
+    bins_of_events,
+    checked_events,
+    chunks,
+    crystal_locator,
+    has_tof,
+    modelled_lines,
+)
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.geometry.sinogram import Geometry
-from jaxpet.listmode.bins import binned_chunks, checked_events, chunks, crystal_locator, has_tof, on_bin_lines
 from jaxpet.listmode.conversion import events_in_bins, generator, joined
 from jaxpet.listmode.parts import Pairs, Views, parts, sinogram_of_all_pairs
 from jaxpet.models import ListModeModel
@@ -238,7 +246,9 @@ def simulate(
 def _assembled(
     events: Lines, geometry: Geometry | Scanner, grid: ImageGrid, blur: GaussianBlur | None, **terms: Any
 ) -> ListModeModel:
-    lines = projector(on_bin_lines(events, geometry), grid)
+    if not isinstance(geometry, Scanner):
+        events = modelled_lines(checked_events(events), geometry, bins_of_events(events, geometry))
+    lines = projector(events, grid)
     return ListModeModel(lines if blur is None else lines @ blur, **terms)
 
 

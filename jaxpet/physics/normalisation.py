@@ -1,8 +1,9 @@
 """Crystal efficiencies, and their product over the crystal pairs of each bin."""
 
 import functools
-from typing import NamedTuple, TypeGuard
+from typing import TypeGuard
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +11,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._arithmetic import ratio
 from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced, whole_number
+from jaxpet._module import Module
 from jaxpet.geometry import Scanner, SinogramGeometry
 from jaxpet.operators.rows import TAPS, materialise, take_rows
+from jaxpet.physics.terms import PerBin, Shape, Term, on_views
 
 Crystals = Float[Array, "ring crystal"]
 Bins = Float[Array, "plane view radial"]
@@ -21,11 +24,8 @@ _MOMENTUM = 0.6
 
 
 def live_crystals(scanner: Scanner) -> Bool[np.ndarray, "ring crystal"]:
-    """Which positions hold a crystal: all of them, except in a Siemens mMR, where every ninth is a gap."""
-    live = np.ones((scanner.rings, scanner.crystals_per_ring), bool)
-    if "mmr" in scanner.name.lower() and scanner.crystals_per_ring == 504:
-        live[:, ::9] = False
-    return live
+    """Which positions hold a crystal: all but the scanner's gaps."""
+    return scanner.live_crystals()
 
 
 def has_crystal_pairs(geometry: object) -> TypeGuard[SinogramGeometry]:
@@ -42,11 +42,39 @@ def pairs_per_bin(geometry: SinogramGeometry, efficiencies: ArrayLike | None = N
 
     Args:
         geometry: Any span and mashing, but not arc-corrected.
-        efficiencies: One value for each `(ring, crystal)`, with 0 for a gap or a dead crystal. By default
-            `live_crystals`, so that the result counts the pairs.
+        efficiencies: One value for each `(ring, crystal)`, with 0 for a dead crystal. By default 1, so
+            that the result counts the pairs. Gaps and pairs out of coincidence count nothing in any case.
     """
-    efficiencies = per_crystal("efficiencies", efficiencies, geometry)
-    return _pair_sums(_Pairs.of(geometry), efficiencies)
+    check_geometry(geometry)
+    return PairSums.of(geometry.with_tof(None), efficiencies).expanded()
+
+
+class PairSums(Term):
+    """`pairs_per_bin` as a term. With time of flight it has that axis, of length 1."""
+
+    pairs: "_Pairs"
+    values: Crystals
+    leading_shape: Shape = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, geometry: SinogramGeometry, values: ArrayLike | None = None) -> "PairSums":
+        """The sums of the products of one value for each `(ring, crystal)`, by default 1."""
+        values = per_crystal("efficiencies", values, geometry)
+        return cls(_Pairs.of(geometry), values, () if geometry.tof is None else (1,))
+
+    @property
+    def shape(self) -> Shape:
+        planes, _, radial = self.pairs.geometry.shape
+        return (*self.leading_shape, planes, len(self.pairs.views), radial)
+
+    def on_views(self, views: Int[Array, " view"]) -> Float[Array, "..."]:
+        @jax.checkpoint
+        def one_view(view: Int[Array, ""]) -> Float[Array, "plane radial"]:
+            start, end, allowed = self.pairs.in_view(view)
+            return self.pairs.sums(self.values[:, start] * allowed, self.values[:, end])
+
+        sums = jax.lax.map(one_view, views).swapaxes(0, 1)
+        return sums.reshape(*self.leading_shape, *sums.shape)
 
 
 def pairs_or_one(geometry: object) -> Bins | float:
@@ -89,28 +117,31 @@ def check_geometry(geometry: SinogramGeometry) -> None:
 
 
 def per_crystal(name: str, values: ArrayLike | None, geometry: SinogramGeometry) -> Crystals:
-    """Check one value for each crystal. `None` gives 1 for each live one."""
+    """Check one value for each crystal. `None` gives 1, and a gap has 0 whatever is given."""
     check_geometry(geometry)
     scanner = geometry.scanner
     values = live_crystals(scanner) if values is None else values
     check_shape(name, values, (scanner.rings, scanner.crystals_per_ring))
     check_nonnegative(name, values, "Give finite values of at least 0; a gap or a dead crystal has 0.")
-    return as_float(values)
+    return as_float(values) * scanner.live_crystals()
 
 
 def summed_tof(name: str, values: ArrayLike, geometry: SinogramGeometry) -> Bins:
     """Check a sinogram that may have the geometry's time-of-flight axis, and sum that axis."""
     check_geometry(geometry)
-    has_tof = jnp.ndim(values) > 3 and geometry.tof is not None
+    has_tof = np.ndim(values) > 3 and geometry.tof is not None
     check_shape(name, values, geometry.shape if has_tof else geometry.shape[-3:])
     check_nonnegative(name, values, "Give finite values of at least 0, with nothing subtracted.")
+    if has_tof and isinstance(values, np.ndarray):
+        # NumPy converts as it adds, so a file of small integers is never held as floats.
+        return as_float(values.sum(axis=0, dtype=np.result_type(values.dtype, np.float32)))
     return _sum_first(values) if has_tof else as_float(values)
 
 
 def fit_crystals(
     counts: Bins,
     geometry: SinogramGeometry,
-    weights: Bins | None,
+    weights: PerBin | None,
     live: ArrayLike | None,
     iterations: int,
     prior_counts: float,
@@ -124,25 +155,35 @@ def fit_crystals(
     return _fit(_Pairs.of(geometry), counts, weights, start, prior_counts, iterations)
 
 
-class _Pairs(NamedTuple):
+class _Pairs(Module):
     """Which crystals each bin joins. An index one past the last ring or plane stands for none."""
 
-    start_crystal: Int[Array, "view mash radial"]
-    end_crystal: Int[Array, "view mash radial"]
+    geometry: SinogramGeometry = eqx.field(static=True)
+    views: Int[Array, " view"]
+    crystal_yx_mm: Float[Array, "crystal 2"]
     start_ring: Int[Array, "pair plane"]
     end_ring: Int[Array, "pair plane"]
     plane: Int[Array, "start_ring end_ring"]
 
     @classmethod
     def of(cls, geometry: SinogramGeometry) -> "_Pairs":
-        plane = geometry.plane_of_rings()
+        # Raises for bins that were arc-corrected or resampled.
+        geometry.crystals_in(np.arange(0))
+        plane = np.where(geometry.scanner.rings_in_coincidence(), geometry.plane_of_rings(), -1)
         pairs = np.argwhere(plane >= 0)[np.argsort(plane[plane >= 0], kind="stable")]
         planes = plane[tuple(pairs.T)]
         place = np.arange(len(planes)) - np.searchsorted(planes, planes)
         rings = np.full((2, place.max(initial=0) + 1, geometry.planes), geometry.scanner.rings)
         rings[:, place, planes] = pairs.T
-        tables = (*geometry.crystal_pairs(), *rings, np.where(plane < 0, geometry.planes, plane))
-        return cls(*jax.device_put(tables))
+        views, yx = np.array(geometry.view_indices, np.int32), np.array(geometry.scanner.ring_yx_mm)
+        tables = (views, yx, *rings, np.where(plane < 0, geometry.planes, plane))
+        return cls(geometry.all_views().with_tof(None), *jax.device_put(tables))
+
+    def in_view(self, view: Int[Array, ""]) -> tuple[Array, Array, Bool[Array, "1 mash radial"]]:
+        """The start and end crystals, each `(mash, radial)`, and whether they can be in coincidence."""
+        start, end = self.geometry.crystals_in(self.views[view][None])
+        yx = jax.lax.stop_gradient(self.crystal_yx_mm)
+        return start[0], end[0], self.geometry.scanner.far_enough(yx[start], yx[end])
 
     def sums(self, start: Array, end: Array) -> Float[Array, "plane radial"]:
         """One view of `pairs_per_bin`, from the values at its two ends, each `(ring, mash, radial)`."""
@@ -176,30 +217,25 @@ def _sum_first(values: ArrayLike) -> Array:
     return as_float(values).sum(axis=0)
 
 
-@jax.jit
-def _pair_sums(pairs: _Pairs, values: Crystals) -> Bins:
-    view = jax.checkpoint(lambda crystals: pairs.sums(values[:, crystals[0]], values[:, crystals[1]]))
-    return jax.lax.map(view, (pairs.start_crystal, pairs.end_crystal)).swapaxes(0, 1)
-
-
 @functools.partial(jax.jit, static_argnames="iterations")
 def _fit(
-    pairs: _Pairs, counts: Bins, weights: Bins | None, live: Crystals, prior_counts: float, iterations: int
+    pairs: _Pairs, counts: Bins, weights: PerBin | None, live: Crystals, prior_counts: float, iterations: int
 ) -> tuple[Crystals, Float[Array, ""]]:
     def counts_by_crystal(values: Crystals) -> Float[Array, "2 ring crystal"]:
         """Each crystal's share of the counts, and what it is expected to count at a scale of 1."""
 
         @jax.checkpoint
         def add_view(totals: Array, view: Int[Array, ""]) -> tuple[Array, None]:
-            first, second = pairs.start_crystal[view], pairs.end_crystal[view]
-            start, end, seen = values[:, first], values[:, second], counts[:, view]
-            weight = jnp.ones_like(seen) if weights is None else weights[:, view].astype(seen.dtype)
+            first, second, allowed = pairs.in_view(view)
+            start, end, seen = values[:, first] * allowed, values[:, second], counts[:, view]
+            weight = on_views(1.0 if weights is None else weights, view[None])
+            weight = jnp.broadcast_to(weight, (1, len(seen), 1, seen.shape[1]))[0, :, 0].astype(seen.dtype)
             excess = ratio(jnp.where(weight > 0, seen, 0), pairs.sums(start, end), 0)
             at_start, at_end = (
                 jnp.stack(fans)
                 for fans in zip(*(pairs.fans(b, start, end) for b in (excess, weight)), strict=True)
             )
-            return totals.at[:, :, first].add(at_start).at[:, :, second].add(at_end), None
+            return totals.at[:, :, first].add(at_start * allowed[None]).at[:, :, second].add(at_end), None
 
         totals = jnp.zeros_like(counts, shape=(2, *values.shape))
         return values[None] * jax.lax.scan(add_view, totals, jnp.arange(counts.shape[1]))[0]

@@ -17,7 +17,7 @@ from jaxpet.physics import (
     randoms_from_delayed,
 )
 from jaxpet.physics.normalisation import check_geometry, pairs_or_one
-from jaxpet.pipeline.bins import plus, times
+from jaxpet.physics.terms import plus, times
 from jaxpet.pipeline.scatter import estimate_scatter
 from jaxpet.projectors import projector
 

@@ -16,7 +16,7 @@ from jaxpet.physics import EnergyWindow, attenuation_factors, fit_tails, scatter
 from jaxpet.physics.normalisation import check_geometry, pairs_or_one
 from jaxpet.physics.scatter.coarse import coarser
 from jaxpet.physics.scatter.simulation import checked_grid, checked_mu, voxel_mm
-from jaxpet.pipeline.bins import plus, times
+from jaxpet.physics.terms import plus, times
 from jaxpet.projectors import projector
 from jaxpet.solvers import loop, osem
 from jaxpet.solvers.result import UnexplainedCountsWarning

@@ -9,6 +9,7 @@ from jaxpet.geometry import ImageGrid, Lines, ParallelBeam, SinogramGeometry
 from jaxpet.operators import LinearOperator
 from jaxpet.projectors.bin_lines import BinProjector
 from jaxpet.projectors.lines import LineProjector
+from jaxpet.projectors.pairs import PairProjector
 from jaxpet.projectors.plan import plan_sinogram
 
 
@@ -48,6 +49,8 @@ def projector(geometry: ParallelBeam | SinogramGeometry | Lines, grid: ImageGrid
 def _all_views(
     geometry: ParallelBeam | SinogramGeometry, grid: ImageGrid, _precision: np.dtype
 ) -> LinearOperator:
+    if isinstance(geometry, SinogramGeometry) and not geometry.scanner.has_rings:
+        return PairProjector.of(geometry, grid)
     if isinstance(geometry, SinogramGeometry) and geometry.scanner.crystal_offsets_mm() is not None:
         return BinProjector.of(geometry, grid, np.arange(geometry.planes), np.arange(geometry.radial_bins))
     return plan_sinogram(geometry, grid)

@@ -6,11 +6,13 @@ a `Scanner geometry` that STIR does not know, so that it rejects the header and 
 
 import dataclasses
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxpet.geometry import TOF, Scanner
+from jaxpet.geometry.scanner import PROPERTIES
+from jaxpet.geometry.scanners import catalogued
 from jaxpet.geometry.tof import MM_PER_PS
 from jaxpet.io.interfile.header import CM, Header, Keys, exact, in_units, plain
 
@@ -27,6 +29,7 @@ _NAME, _RADIUS, _RING_Z = "jaxpet scanner name", "jaxpet radius (mm)", "jaxpet r
 _CRYSTAL_YX = ("jaxpet crystal y (mm)", "jaxpet crystal x (mm)")
 # For a scanner whose rings differ: the (z, y, x) of each crystal, from its place in a stack of like rings.
 _SHIFTS = "jaxpet crystal offsets (mm)"
+_BARE = Scanner.cylinder(radius_mm=1, crystals_per_ring=2, ring_z_mm=[0])
 
 
 class _Model(NamedTuple):
@@ -52,6 +55,24 @@ _MODELS = {
 
 
 def read_scanner(header: Header) -> Scanner:
+    """What the header does not state of a scanner is taken from the catalogue, if that has its name."""
+    stated = {name: _read_property(header, name) for name in PROPERTIES if _property_key(name) in header}
+    return dataclasses.replace(catalogued(_read_crystals(header)), **stated)
+
+
+def _property_key(name: str) -> str:
+    return "jaxpet " + name.replace("_", " ")
+
+
+def _read_property(header: Header, name: str) -> Any:
+    text = header.text(key := _property_key(name))
+    if plain(text) == "none":
+        return getattr(_BARE, name)
+    numbers = [int(number) if number == int(number) else float(number) for number in header.numbers(key)]
+    return numbers if text.startswith("{") or name in ("gaps", "gap_rings") else numbers[0]
+
+
+def _read_crystals(header: Header) -> Scanner:
     if _RING_Z in header:
         return _read_table(header)
     shape = header.choice(
@@ -104,6 +125,18 @@ def tof_keys(tof: TOF | None) -> Keys:
 
 
 def scanner_keys(scanner: Scanner, radial_bins: int, arc_bin_mm: float | None) -> Keys:
+    keys = _crystal_keys(scanner, radial_bins, arc_bin_mm)
+    # Only what a reader would not infer, so that STIR meets no strange keys in the header of a known model.
+    name = scanner.name if _RING_Z in keys else _MODELS.get(plain(scanner.name), _Model(scanner.name)).name
+    bare = dataclasses.replace(scanner, name=name, **{key: getattr(_BARE, key) for key in PROPERTIES})
+    inferred = catalogued(bare)
+    for key in PROPERTIES:
+        if (value := getattr(scanner, key)) != getattr(inferred, key):
+            keys[_property_key(key)] = "none" if value == getattr(_BARE, key) else value
+    return keys
+
+
+def _crystal_keys(scanner: Scanner, radial_bins: int, arc_bin_mm: float | None) -> Keys:
     spacing_mm = _even_spacing_mm(scanner)
     if spacing_mm is None or not scanner.is_cylinder:
         table: Keys = {}

@@ -49,7 +49,9 @@ def read_sinogram(header: Header) -> Sinogram:
     (factor,) = binary.scales(header)
     has_delayed = len(stored) > 1 and plain(header.text("scan data type description [2]", "")) == "randoms"
     values, *delayed = (_decoded(array, storage, factor) for array in stored[: 1 + has_delayed])
-    return Sinogram(values, geometry, binary.read_position(header), read_acquisition(header), *delayed)
+    applied = _corrections(header.text("applied corrections", ""))
+    position, acquisition = binary.read_position(header), read_acquisition(header)
+    return Sinogram(values, geometry, position, acquisition, *delayed, corrections=applied)
 
 
 def read_acquisition(header: Header) -> Acquisition:
@@ -211,6 +213,10 @@ def _size_keys(header: Header, labels: Sequence[str]) -> dict[str, str]:
     return {label: f"matrix size [{axis}]" for axis, label in enumerate(labels, 1)}
 
 
+def _corrections(listed: str) -> frozenset[str]:
+    return frozenset(plain(listed).strip("{}").split(",")) - {"", "none"}
+
+
 def _arc_bin_mm(header: Header, corrections: str) -> float | None:
-    corrected = {"arccorrection", "arccorrected"} & set(plain(corrections).strip("{}").split(","))
+    corrected = {"arccorrection", "arccorrected"} & _corrections(corrections)
     return read_arc_bin_mm(header) if corrected else None

@@ -6,7 +6,7 @@ A bin is a flat 64-bit index into `geometry.shape`, and -1 stands for none.
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -14,15 +14,20 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import is_traced
-from jaxpet.geometry import Lines, ParallelBeam, Scanner, SinogramGeometry
-from jaxpet.geometry.scanner import crystal_numbers, ring_angles
-from jaxpet.geometry.sinogram import Geometry
+from jaxpet.geometry.events import Events
+from jaxpet.geometry.lines import Lines
+from jaxpet.geometry.parallel import ParallelBeam
+from jaxpet.geometry.scanner import Scanner, crystal_numbers, ring_angles
+from jaxpet.geometry.sinogram import Geometry, SinogramGeometry
 
 Bins = Int[np.ndarray, " event"]
 Values = Float[np.ndarray, " event"]
+AnyEvents = TypeVar("AnyEvents", bound=Events | Lines)
 
 # Small enough for the temporaries to stay in cache.
 _CHUNK = 2**15
+# A table of all pairs in a ring of more crystals would cost more than it saves.
+_MOST_TABULATED = 2048
 
 
 class _Transaxial(NamedTuple):
@@ -52,27 +57,30 @@ def bins_of_crystals(
     tof_bins = starts if tof_bin is None else np.asarray(tof_bin)
     if not starts.shape == ends.shape == tof_bins.shape == (starts.size,):
         raise ValueError("Give one `start_crystal`, `end_crystal` and any `tof_bin` for each event.")
-    (lines, swaps), planes = _tables(geometry)
+    table, planes = _tables(geometry)
     crystals, bins = scanner.crystals_per_ring, np.empty(len(starts), np.int64)
     for part in chunks(len(starts)):
         start, end = starts[part].astype(np.int32), ends[part].astype(np.int32)
         start_ring, end_ring = start // crystals, end // crystals
-        pair = (start - start_ring * crystals) * crystals + (end - end_ring * crystals)
-        swapped = swaps.take(pair)
+        start, end = start - start_ring * crystals, end - end_ring * crystals
+        if table is None:
+            line, swapped = _scanner_line(geometry, start, end)
+        else:
+            line, swapped = (column.take(start * crystals + end) for column in table)
         plane = planes.take((start_ring * scanner.rings + end_ring) * 2 + swapped)
         time = None
         if tof is not None:
             time = tof_bins[part].astype(np.int64)
             time += swapped * (tof.bins - 1 - 2 * time)
-        bins[part] = _flat(geometry, time, plane, lines.take(pair))
+        bins[part] = _flat(geometry, time, plane, line)
     return bins
 
 
-def bins_of_events(events: Lines, geometry: Geometry) -> Bins:
+def bins_of_events(events: Events | Lines, geometry: Geometry) -> Bins:
     """The flat index into `geometry.shape` of each event, or -1 for padding and for events outside it.
 
-    In a scanner an event's ends are where it was detected, and may lie between crystals. Time-of-flight
-    values go to the geometry's bins, which may be wider than the events' own.
+    In a scanner the ends of `Lines` are where photons were detected, and may lie between crystals.
+    Time-of-flight values go to the geometry's bins, which may be wider than the events' own.
     """
     bins = np.empty(len(checked_events(events)), np.int64)
     for part, values in binned_chunks(events, geometry):
@@ -80,10 +88,17 @@ def bins_of_events(events: Lines, geometry: Geometry) -> Bins:
     return bins
 
 
-def binned_chunks(events: Lines, geometry: Geometry) -> Iterator[tuple[slice, Bins]]:
+def binned_chunks(events: Events | Lines, geometry: Geometry) -> Iterator[tuple[slice, Bins]]:
     """`bins_of_events`, a part at a time."""
     events = checked_events(events)
     _check_match(events, geometry)
+    if isinstance(events, Events):
+        assert isinstance(geometry, SinogramGeometry)
+        for part in chunks(len(events), 8 * _CHUNK):
+            some, tof = events[part], geometry.tof
+            time = None if tof is None else _floor(tof_positions(some) / tof.bin_mm + tof.bins / 2)
+            yield part, bins_of_crystals(geometry, some.start_crystal, some.end_crystal, time)
+        return
     locate = None if isinstance(geometry, ParallelBeam) else crystal_locator(geometry.scanner)
     for part in chunks(len(events)):
         some = events[part]
@@ -98,33 +113,47 @@ def binned_chunks(events: Lines, geometry: Geometry) -> Iterator[tuple[slice, Bi
             plane = _plane(geometry, start_ring + end_ring, difference)
         time = None
         if (tof := geometry.tof) is not None:
-            position_mm = np.where(swapped, -1, 1) * (_tof_positions(some) + shift_mm)
+            position_mm = np.where(swapped, -1, 1) * (tof_positions(some) + shift_mm)
             time = _floor(position_mm / tof.bin_mm + tof.bins / 2)
         yield part, _flat(geometry, time, plane, np.where((start != end).any(axis=0), line, -1))
 
 
-def on_bin_lines(events: Lines, geometry: Geometry | Scanner) -> Lines:
-    """Where bins merge crystal pairs, move each event onto its bin's line, in its own direction.
+def modelled_lines(events: Events | Lines, geometry: Geometry, bins: Bins) -> Lines:
+    """The lines to project events along, given their bins: those of the bins, in the events' own directions.
 
-    The sensitivity comes from those lines. Events that kept their own would give an image with stripes.
+    The sensitivity comes from those lines, and events that kept their own would give an image with stripes.
+    `Lines` may lie between crystals, so they move only where bins merge pairs.
     """
-    if not (isinstance(geometry, SinogramGeometry) and geometry.merges_pairs):
-        return events
-    events = checked_events(events)
+    if not isinstance(geometry, SinogramGeometry):
+        return as_lines(events, geometry)
+    lines, is_given = as_lines(events, geometry), isinstance(events, Lines)
+    if not (geometry.merges_pairs or (geometry.scanner.is_cylinder and not is_given)):
+        return lines
+    dtype = np.result_type(lines.start, np.float32)
+    start, end = (np.array(points, dtype, copy=is_given or None) for points in (lines.start, lines.end))
     z, yx = np.array(geometry.axial_endpoints()), np.reshape(geometry.transaxial_endpoints(), (2, -1, 2))
-    ends = np.array([events.start, events.end], np.result_type(events.start, np.float32))
-    for part, bins in binned_chunks(events, geometry.with_tof(None)):
-        plane, line = np.divmod(np.maximum(bins, 0), yx.shape[1])
-        own, moved = ends[:, part], np.concatenate([z[:, plane, None], yx[:, line]], axis=-1)
+    for part in chunks(len(bins)):
+        plane, line = np.divmod(np.maximum(bins[part], 0) % (z.shape[1] * yx.shape[1]), yx.shape[1])
+        own = np.stack([start[part], end[part]])
+        moved = np.concatenate([z[:, plane, None], yx[:, line]], axis=-1)
         is_swapped = ((own[1] - own[0]) * (moved[1] - moved[0]))[:, 1:].sum(axis=1, keepdims=True) < 0
-        ends[:, part] = np.where(bins[:, None] < 0, own, np.where(is_swapped, moved[::-1], moved))
-    return eqx.tree_at(lambda lines: (lines.start, lines.end), events, (ends[0], ends[1]))
+        start[part], end[part] = np.where(bins[part, None] < 0, own, np.where(is_swapped, moved[::-1], moved))
+    return eqx.tree_at(lambda lines: (lines.start, lines.end), lines, (start, end))
 
 
-def checked_events(events: Lines) -> Lines:
+def as_lines(events: Events | Lines, geometry: Geometry) -> Lines:
+    """The events' own lines."""
+    return events if isinstance(events, Lines) else events.lines(geometry.scanner)  # pyright: ignore
+
+
+def checked_events(events: AnyEvents) -> AnyEvents:
     """One list of events, on the host."""
+    if isinstance(events, Events):
+        if events.tof_bin is not None and events.tof is None:
+            raise ValueError("The events have a `tof_bin` but no bins. Give them `tof=TOF(...)`.")
+        return events
     if not isinstance(events, Lines):
-        raise TypeError(f"`events` is a {type(events).__name__}. Use `Lines` or `scanner.lines`.")
+        raise TypeError(f"`events` is a {type(events).__name__}. Use `Events`, `Lines` or `scanner.lines`.")
     if is_traced(events) or events.start.ndim != 2:
         raise ValueError("This takes one list of events, outside `jit` and `vmap`. Call it for each list.")
     if len(events.shape) != 1:
@@ -132,7 +161,7 @@ def checked_events(events: Lines) -> Lines:
     return jax.tree.map(np.asarray, events)
 
 
-def has_tof(events: Lines) -> bool:
+def has_tof(events: Events | Lines) -> bool:
     return events.tof_bin is not None or events.tof_mm is not None
 
 
@@ -146,8 +175,9 @@ def crystal_locator(scanner: Scanner) -> Callable[[Float[np.ndarray, "3 event"]]
 
     crystals, angles = scanner.crystals_per_ring, ring_angles(scanner)
     if scanner.offsets is not None or angles is None:
-        tree = KDTree(scanner.crystals_mm().reshape(-1, 3))
-        return lambda points: np.divmod(np.asarray(tree.query(points.T)[1], float), crystals)
+        live = np.flatnonzero(scanner.live_crystals())
+        tree = KDTree(scanner.crystals_mm().reshape(-1, 3)[live])
+        return lambda points: np.divmod(live[tree.query(points.T)[1]].astype(float), crystals)
 
     turn = np.sign(angles[-1] - angles[0])
     angles = turn * angles
@@ -166,12 +196,13 @@ def crystal_locator(scanner: Scanner) -> Callable[[Float[np.ndarray, "3 event"]]
 
 
 @functools.lru_cache(maxsize=2)
-def _tables(geometry: SinogramGeometry) -> tuple[_Transaxial, Bins]:
+def _tables(geometry: SinogramGeometry) -> tuple[_Transaxial | None, Bins]:
     """Lines by `(start, end)` crystal, and planes by `(start, end)` ring and whether they are swapped."""
-    start, end = np.indices((geometry.scanner.crystals_per_ring,) * 2, float).reshape(2, -1)
-    line, swapped = _scanner_line(geometry, start, end)
-    planes = geometry.plane_of_rings()
-    return _Transaxial(line.astype(np.int32), swapped), np.stack([planes, planes.T], axis=-1).ravel()
+    crystals, planes, lines = geometry.scanner.crystals_per_ring, geometry.plane_of_rings(), None
+    if crystals <= _MOST_TABULATED:
+        line, swapped = _scanner_line(geometry, *np.indices((crystals, crystals), float).reshape(2, -1))
+        lines = _Transaxial(line.astype(np.int32), swapped)
+    return lines, np.stack([planes, planes.T], axis=-1).ravel()
 
 
 def _scanner_line(geometry: SinogramGeometry, start: Values, end: Values) -> _Transaxial:
@@ -232,19 +263,19 @@ def _floor(values: Values) -> Bins:
     return np.floor(values).astype(np.int64)
 
 
-def _tof_positions(events: Lines) -> Values:
+def tof_positions(events: Events | Lines) -> Values:
+    """Each event's place from its midpoint towards its end, in mm."""
     if events.tof is None or events.tof_bin is None:
         return np.asarray(events.tof_mm, float)
     return (np.asarray(events.tof_bin) - (events.tof.bins - 1) / 2) * events.tof.bin_mm
 
 
-def _check_match(events: Lines, geometry: Geometry) -> None:
+def _check_match(events: Events | Lines, geometry: Geometry) -> None:
     if not isinstance(geometry, Geometry):
         raise TypeError(f"`geometry` is a {type(geometry).__name__}. Use a SinogramGeometry or ParallelBeam.")
-    if events.start.shape[1] != (2 if isinstance(geometry, ParallelBeam) else 3):
-        raise ValueError(
-            f"The events are {events.start.shape[1]}D. A ParallelBeam takes 2D events and a scanner 3D ones."
-        )
+    ndim = 3 if isinstance(events, Events) else events.start.shape[1]
+    if ndim != (2 if isinstance(geometry, ParallelBeam) else 3):
+        raise ValueError(f"The events are {ndim}D. A ParallelBeam takes 2D events and a scanner 3D ones.")
     if geometry.tof is None:
         return
     if not has_tof(events):
