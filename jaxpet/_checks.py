@@ -34,15 +34,38 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def as_array(values: ArrayLike) -> Array:
-    """`jnp.asarray`, also for the big-endian data of raw files, which JAX refuses."""
-    if isinstance(values, np.ndarray) and not values.dtype.isnative:
-        values = values.astype(values.dtype.newbyteorder("="))
+    """Measured values as a JAX array of their `device_dtype`.
+
+    Unlike `jnp.asarray` it takes the big-endian data of raw files, and compiles nothing for a new shape.
+    """
+    if isinstance(values, list | tuple) and not is_traced(values):
+        values = np.asarray(values)
+    if isinstance(values, np.ndarray | np.generic) and values.dtype.kind in "biufc":
+        return jax.device_put(_aligned_copy(values, device_dtype(values.dtype)))
     return jnp.asarray(values)
+
+
+def device_dtype(dtype: np.dtype) -> np.dtype:
+    """The type in which JAX holds such values. Integers that might wrap in 32 bits become floats."""
+    if np.issubdtype(dtype, np.integer) and not np.can_cast(dtype, jax.dtypes.canonicalize_dtype(int)):
+        dtype = np.dtype(float)
+    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+
+
+def _aligned_copy(values: np.ndarray | np.generic, dtype: np.dtype) -> np.ndarray:
+    """JAX adopts an array on a 64-byte boundary without a second copy. It must not adopt the caller's."""
+    buffer = np.empty(values.size * dtype.itemsize + 64, np.uint8)
+    start = -buffer.ctypes.data % 64
+    copy = buffer[start : start + values.size * dtype.itemsize].view(dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
 
 
 def as_float(values: ArrayLike) -> Float[Array, "..."]:
     """Return a float32 array, or a float64 one if that is what the caller passed."""
     check_array("the input", values)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biu":
+        return jax.device_put(_aligned_copy(values, np.dtype(np.float32)))
     array = as_array(values)
     if jnp.iscomplexobj(array):
         raise ValueError("Complex values are not supported. Pass the real and imaginary parts separately.")

@@ -4,11 +4,14 @@
 too large at 1e8.
 """
 
+import functools
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxpet._checks import as_float, check_nonnegative
@@ -25,10 +28,28 @@ def sample_poisson(key: PRNGKeyArray, mean: ArrayLike) -> Float[Array, "..."]:
     """Independent Poisson counts, as whole numbers of the mean's float type.
 
     Under tracing, a negative or non-finite mean gives NaN counts, which the solvers flag.
+    Counts have no derivative by their mean, and asking for one is an error.
     """
     check_key(key)
     check_nonnegative("mean", mean, "Expected counts must be finite and at least 0: check the image.")
-    return _sample(key, jax.lax.stop_gradient(as_float(mean)))
+    return _sample(key, _not_differentiated(as_float(mean)))
+
+
+@jax.custom_jvp
+def _not_differentiated(mean: Float[Array, "..."]) -> Float[Array, "..."]:
+    return mean
+
+
+@functools.partial(_not_differentiated.defjvp, symbolic_zeros=True)
+def _refuse_derivative(primals: tuple[Array], tangents: tuple[Any]) -> tuple[Array, Any]:
+    # No derivative of one draw averages to that of every loss: noise changes with the mean too.
+    if not isinstance(tangents[0], SymbolicZero):
+        raise TypeError(
+            "Poisson counts are whole numbers, so they have no derivative by the image or the model. To hold "
+            "the counts fixed, pass both through `jax.lax.stop_gradient` before you sample. For the slope of "
+            "an expected loss, use `model.mean`, or differences between scans."
+        )
+    return primals[0], tangents[0]
 
 
 def check_key(key: PRNGKeyArray) -> None:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from typing import TYPE_CHECKING
 
 import equinox as eqx
@@ -10,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpet._checks import as_float, check_shape
+from jaxpet._checks import as_float, check_shape, is_traced
+from jaxpet._lengths import resized
 from jaxpet._module import Module
 from jaxpet._printing import describe
+from jaxpet.operators.frozen import Frozen, Table, freeze, thaw
 
 if TYPE_CHECKING:
     import lineax
@@ -55,15 +58,18 @@ class LinearOperator(Module):
 
     def __call__(self, x: ArrayLike) -> Float[Array, "..."]:
         check_shape("the operator's input", x, self.in_shape)
-        return _apply(self, as_float(x))
+        x = as_float(x)
+        if (padded := self.padded()) is self or is_traced(self, x):
+            return _apply(self, x)
+        return resized(_apply(padded, resized(x, padded.in_shape[-1])), self.out_shape[-1])
 
     def _shown(self) -> list[str]:
         # Tables say little to a reader. The operators inside this one, and its few settings, say more.
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
         return [f"{self.in_shape} -> {self.out_shape}"] + [
-            f"{name}={describe(value)}"
+            f"{name.lstrip('_')}={describe(value)}"
             for name, value in values.items()
-            if isinstance(value, LinearOperator | float) or (eqx.is_inexact_array(value) and value.size <= 3)
+            if isinstance(value, LinearOperator | float) or _is_setting(value)
         ]
 
     @property
@@ -87,7 +93,9 @@ class LinearOperator(Module):
                 "An operator can be multiplied by one number only. Compose operators with `@`, "
                 "and give weights for each bin to `EmissionModel` as `factors`."
             )
-        return Scaled(self, as_float(scale) if isinstance(scale, jax.Array) else jnp.asarray(scale, float))
+        return Scaled(
+            self, freeze(as_float(scale) if isinstance(scale, jax.Array) else np.array(scale, float))
+        )
 
     __rmul__ = __mul__
 
@@ -113,6 +121,10 @@ class LinearOperator(Module):
         """The views at these places in the order that the operator is fastest in."""
         return rank
 
+    def padded(self) -> "LinearOperator":
+        """This map with zeros after its events, up to a length that many lists share. Otherwise itself."""
+        return self
+
     def field_of_view(self) -> Bool[Array, "..."]:
         """Where the input is sampled well enough to reconstruct. It broadcasts to `in_shape`."""
         return jnp.array(True)
@@ -124,6 +136,10 @@ class LinearOperator(Module):
         import lineax  # Slow to import, and needed nowhere else.
 
         return lineax.FunctionLinearOperator(self, jax.ShapeDtypeStruct(self.in_shape, dtype), tags)
+
+
+def _is_setting(value: object) -> bool:
+    return (isinstance(value, Frozen) or eqx.is_inexact_array(value)) and math.prod(np.shape(value)) <= 3  # pyright: ignore
 
 
 @eqx.filter_jit
@@ -151,6 +167,10 @@ class Transposed(LinearOperator):
     @property
     def T(self) -> LinearOperator:
         return self.operator
+
+    def padded(self) -> LinearOperator:
+        operator = self.operator.padded()
+        return self if operator is self.operator else Transposed(operator)
 
 
 class Composed(LinearOperator):
@@ -184,6 +204,11 @@ class Composed(LinearOperator):
     def view_at(self, rank: Int[Array, " view"]) -> Int[Array, " view"]:
         return self.outer.view_at(rank)
 
+    def padded(self) -> LinearOperator:
+        outer, inner = self.outer.padded(), self.inner.padded()
+        is_unchanged = outer is self.outer and inner is self.inner
+        return self if is_unchanged or outer.in_shape != inner.out_shape else Composed(outer, inner)
+
     def field_of_view(self) -> Bool[Array, "..."]:
         # An inner map that keeps the shape, such as a blur, works on the outer one's grid.
         same_grid = self.inner.in_shape == self.outer.in_shape
@@ -208,7 +233,11 @@ class _Wrapper(LinearOperator):
 
 
 class Scaled(_Wrapper):
-    scale: Float[Array, ""]
+    _scale: Table
+
+    @property
+    def scale(self) -> Float[Array, ""]:
+        return thaw(self._scale)
 
     @property
     def out_shape(self) -> Shape:
@@ -224,7 +253,11 @@ class Scaled(_Wrapper):
         return self.scale.astype(y.dtype) * self.operator.apply_adjoint_to_broadcast(y)
 
     def take_views(self, views: Int[Array, " view"]) -> LinearOperator:
-        return Scaled(self.operator.take_views(views), self.scale)
+        return Scaled(self.operator.take_views(views), self._scale)
+
+    def padded(self) -> LinearOperator:
+        operator = self.operator.padded()
+        return self if operator is self.operator else Scaled(operator, self._scale)
 
     def view_at(self, rank: Int[Array, " view"]) -> Int[Array, " view"]:
         return self.operator.view_at(rank)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxpet._checks import as_array, is_traced, whole_number
 from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.frozen import Table, thaw
 from jaxpet.operators.primitive import apply_kernels
 from jaxpet.operators.sparse import SparseRows
 from jaxpet.operators.sparse_views import Pages, SparseViews
@@ -25,13 +26,16 @@ _SUBSET_COST = 4
 class MatrixOperator(LinearOperator):
     """A dense or SciPy sparse matrix, with a row for each bin and a column for each voxel.
 
+    A dense matrix stays the array that you gave, so in a module that you train it is one of the weights.
+    A sparse one is fixed.
+
     Args:
         matrix: A 2D array, which may be traced, or any SciPy sparse matrix.
         in_shape: The image's shape, flattened in C order into the columns. By default `(columns,)`.
         out_shape: Likewise for the rows. Ordered subsets split its first axis.
     """
 
-    matrix: Float[Array, "row column"] | tuple[SparseRows, SparseRows]
+    _matrix: Table | tuple[SparseRows, SparseRows]
     pages: Pages | None  # a sparse matrix once more, laid out for subsets
     shapes: tuple[Shape, Shape] = eqx.field(static=True)
 
@@ -53,8 +57,13 @@ class MatrixOperator(LinearOperator):
             _unflattened("in_shape", in_shape, columns),
             _unflattened("out_shape", out_shape, rows),
         )
-        self.matrix = (SparseRows.of(matrix), SparseRows.of(matrix.T)) if is_sparse else matrix
+        self._matrix = (SparseRows.of(matrix), SparseRows.of(matrix.T)) if is_sparse else matrix
         self.pages = Pages.of(matrix, self.shapes[1][0]) if is_sparse else None
+
+    @property
+    def matrix(self) -> Float[Array, "row column"] | tuple[SparseRows, SparseRows]:
+        """A dense matrix's entries."""
+        return self._matrix if isinstance(self._matrix, tuple) else thaw(self._matrix)
 
     @property
     def in_shape(self) -> Shape:
@@ -65,22 +74,26 @@ class MatrixOperator(LinearOperator):
         return self.shapes[1]
 
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        if isinstance(self.matrix, tuple):
+        if isinstance(matrix := self.matrix, tuple):
             y = apply_kernels(
-                _SparseKernels(), self.matrix, x.ravel(), (math.prod(self.out_shape),), adjoint=False
+                _SparseKernels(), matrix, x.ravel(), (math.prod(self.out_shape),), adjoint=False
             )
         else:
-            y = jnp.matmul(self.matrix.astype(x.dtype), x.ravel(), precision=jax.lax.Precision.HIGHEST)
+            y = jnp.matmul(matrix.astype(x.dtype), x.ravel(), precision=jax.lax.Precision.HIGHEST)
         return y.reshape(self.out_shape)
 
     def take_views(self, views: Int[Array, " view"]) -> LinearOperator:
-        if isinstance(self.matrix, tuple):
+        if isinstance(self._matrix, tuple):
             if self.pages is None or _SUBSET_COST * len(views) > self.out_shape[0]:
                 return super().take_views(views)
             return SparseViews(self.pages, jnp.asarray(views), self.in_shape, self.out_shape[1:])
-        columns = self.matrix.shape[1]
-        rows = self.matrix.reshape(self.out_shape[0], -1, columns)[views].reshape(-1, columns)
-        return MatrixOperator(rows, self.in_shape, (len(views), *self.out_shape[1:]))
+        columns = self._matrix.shape[1]
+        rows = jax.tree.map(
+            lambda entries: entries.reshape(self.out_shape[0], -1, columns)[views].reshape(-1, columns),
+            self._matrix,
+        )
+        subset = MatrixOperator(thaw(rows), self.in_shape, (len(views), *self.out_shape[1:]))
+        return eqx.tree_at(lambda operator: operator._matrix, subset, rows)
 
 
 @dataclass(frozen=True)

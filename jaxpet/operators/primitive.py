@@ -17,12 +17,15 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
+from jaxpet.operators.frozen import in_precision
+
 
 class Kernels(Protocol):
     """A linear map and its adjoint on arrays with a last batch axis.
 
-    It must hash and compare by value, or every call retraces. Arrays go in `tables`. Derivatives by the
-    tables come from differentiating the kernels, or their `differentiable` twin if they have one.
+    It must hash and compare by value, or every call retraces. Arrays go in `tables`, where kernels thaw the
+    frozen ones. Derivatives by the others come from differentiating the kernels, or their `differentiable`
+    twin if they have one.
     """
 
     def forward(self, tables: Any, x: Float[Array, "*in batch"], /) -> Float[Array, "*out batch"]: ...
@@ -39,8 +42,7 @@ def apply_kernels(
     adjoint: bool,
 ) -> Float[Array, "..."]:
     """Apply one of the kernels, with every vmap axis of `x` folded into its batch axis."""
-    leaves, tree = jax.tree.flatten(tables)
-    leaves = [leaf.astype(x.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf for leaf in leaves]
+    leaves, tree = jax.tree.flatten(in_precision(tables, x.dtype))
     operands, shapes = _varying_alike(x[..., None], *leaves), (x.shape, out_shape)
     return _linear.bind(*operands, kernels=kernels, tree=tree, shapes=shapes, adjoint=adjoint)[..., 0]
 

@@ -10,6 +10,7 @@ import scipy.sparse
 from jaxtyping import Array, Float, Int
 
 from jaxpet._module import Module
+from jaxpet.operators.frozen import Table, freeze, thaw
 from jaxpet.operators.rows import TAPS, even_parts, on_cpu, take_rows, weighted_rows
 
 
@@ -22,7 +23,7 @@ class SparseRows(Module):
     """
 
     column: Int[Array, "job tap row"]
-    weight: Float[Array, "job tap row"]
+    weight: Table  # of the same shape
     first_job: Int[Array, "matrix slice_plus_1"]
     position: Int[Array, "matrix rows"] | None
     rows: int = eqx.field(static=True)
@@ -45,7 +46,7 @@ class SparseRows(Module):
             slots = np.repeat(row_start, np.diff(matrix.indptr)) + np.arange(matrix.nnz) * height
             column.reshape(-1)[slots], weight.reshape(-1)[slots] = matrix.indices, matrix.data
         moved = None if order is None else position.astype(np.int32)
-        return cls(*jax.device_put((column, weight, first_job.astype(np.int32), moved)), rows=jobs.shape[1])
+        return cls(*freeze((column, weight, first_job.astype(np.int32), moved)), rows=jobs.shape[1])
 
     def times(
         self,
@@ -56,7 +57,7 @@ class SparseRows(Module):
         """The product of one of the matrices and `x`, added to `onto`."""
 
         def job_sum(job: Int[Array, ""]) -> Array:
-            return weighted_rows(x, zip(self.column[job], self.weight[job], strict=True))
+            return weighted_rows(x, zip(self.column[job], thaw(self.weight[job]), strict=True))
 
         def one_slice(first: Array, last: Array, start: Array | None = None) -> Array:
             # Starting from the first job saves a pass to clear the sum.

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxpet._module import Module
 from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.frozen import Table, freeze, thaw
 from jaxpet.operators.primitive import apply_kernels
 
 _RUN = 8
@@ -26,7 +27,7 @@ class Pages(Module):
     """
 
     column: Int[Array, "page run entry"]
-    weight: Float[Array, "page run entry"]
+    weight: Table  # of the same shape
     row: Int[Array, "page run"]
     first: Int[Array, " view_plus_1"]
 
@@ -45,7 +46,7 @@ class Pages(Module):
         column.reshape(-1)[slots], weight.reshape(-1)[slots] = matrix.indices, matrix.data
         row = np.zeros(shape[:2], np.int32)
         row.reshape(-1)[slots // _RUN] = np.repeat(np.arange(len(lengths)) % runs.shape[1], lengths)
-        return cls(*jax.device_put((column, weight, row, first.astype(np.int32))))
+        return cls(*freeze((column, weight, row, first.astype(np.int32))))
 
 
 class SparseViews(LinearOperator):
@@ -67,7 +68,7 @@ class SparseViews(LinearOperator):
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         kernels, tables = _Kernels(x.size, math.prod(self.view_shape)), (self.pages, self.views)
         rows = (math.prod(self.out_shape),)
-        y = apply_kernels(kernels, jax.lax.stop_gradient(tables), x.ravel(), rows, adjoint=False)
+        y = apply_kernels(kernels, tables, x.ravel(), rows, adjoint=False)
         return y.reshape(self.out_shape)
 
     def take_views(self, views: Int[Array, " view"]) -> "SparseViews":
@@ -103,7 +104,7 @@ class _Kernels:
             place = block * size + jnp.arange(size, dtype=jnp.int32)
             view = jnp.searchsorted(ends[:-1], place, side="right") if len(views) > 1 else place * 0
             page = jnp.minimum(beyond[view] + place - ends[view], len(pages.row) - 1)
-            weight = jnp.where((place < ends[-1])[:, None, None], pages.weight[page], 0)
+            weight = jnp.where((place < ends[-1])[:, None, None], thaw(pages.weight[page]), 0)
             return add(
                 total, view[:, None] * self.rows_per_view + pages.row[page], pages.column[page], weight
             )

@@ -17,6 +17,7 @@ from jaxpet._checks import as_float, is_traced
 from jaxpet.geometry import ImageGrid, Lines
 from jaxpet.geometry.grid import checked_grid
 from jaxpet.operators.base import Shape
+from jaxpet.operators.frozen import Table, freeze, thaw
 from jaxpet.operators.image import ImageOperator
 from jaxpet.operators.primitive import apply_kernels
 
@@ -41,9 +42,9 @@ class RigidMotion(ImageOperator):
         >>> model = EmissionModel(A @ RigidMotion(grid, shift_mm=(0, 3), angles_deg=2))
     """
 
-    shift_mm: Float[Array, " axis"]
-    angles_deg: Float[Array, " angle"]
-    pivot_mm: Float[Array, " axis"]
+    _shift_mm: Table
+    _angles_deg: Table
+    _pivot_mm: Table
     grid: ImageGrid = eqx.field(static=True)
 
     def __init__(
@@ -54,9 +55,24 @@ class RigidMotion(ImageOperator):
         pivot_mm: Numbers | None = None,
     ) -> None:
         self.grid = checked_grid(grid)
-        self.shift_mm = _checked("shift_mm", shift_mm, grid.ndim)
-        self.angles_deg = _checked("angles_deg", angles_deg, math.comb(grid.ndim, 2))
-        self.pivot_mm = _checked("pivot_mm", pivot_mm, grid.ndim)
+        self._shift_mm = _checked("shift_mm", shift_mm, grid.ndim)
+        self._angles_deg = _checked("angles_deg", angles_deg, math.comb(grid.ndim, 2))
+        self._pivot_mm = _checked("pivot_mm", pivot_mm, grid.ndim)
+
+    @property
+    def shift_mm(self) -> Float[Array, " axis"]:
+        """The shift, in array order."""
+        return thaw(self._shift_mm)
+
+    @property
+    def angles_deg(self) -> Float[Array, " angle"]:
+        """The angles: one in 2D, and three in 3D."""
+        return thaw(self._angles_deg)
+
+    @property
+    def pivot_mm(self) -> Float[Array, " axis"]:
+        """The point that it turns about."""
+        return thaw(self._pivot_mm)
 
     @property
     def rotation(self) -> Float[Array, "axis axis"]:
@@ -103,7 +119,7 @@ class RigidMotion(ImageOperator):
         return _Source(change * voxel[None] / voxel[:, None], offset_mm / voxel)
 
 
-def _checked(name: str, value: Numbers | None, count: int) -> Float[Array, " number"]:
+def _checked(name: str, value: Numbers | None, count: int) -> Table:
     with jax.ensure_compile_time_eval():
         numbers = jnp.zeros(count) if value is None else jnp.atleast_1d(jnp.asarray(value, float))
     if numbers.shape != (count,):
@@ -111,7 +127,7 @@ def _checked(name: str, value: Numbers | None, count: int) -> Float[Array, " num
         raise ValueError(f"`{name}` must be {wanted}, but it has shape {numbers.shape}.")
     if not is_traced(numbers) and not np.isfinite(np.asarray(numbers)).all():
         raise ValueError(f"`{name}` must be finite, but it is {numbers}.")
-    return numbers
+    return freeze(numbers)
 
 
 @jax.jit

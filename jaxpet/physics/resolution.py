@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxpet._checks import check_nonnegative, is_traced
 from jaxpet.geometry import ImageGrid
 from jaxpet.geometry.tof import FWHM_PER_SIGMA
+from jaxpet.operators.frozen import Table, freeze, thaw
 from jaxpet.operators.image import ImageOperator
 
 _SIGMAS = 4.0
@@ -31,7 +32,7 @@ class GaussianBlur(ImageOperator):
         fwhm_mm: Full width at half maximum, one number or one for each axis. It may be 0, or traced.
     """
 
-    fwhm_mm: Float[Array, " axis"]
+    _fwhm_mm: Table
     grid: ImageGrid = eqx.field(static=True)
     radii: tuple[int, ...] = eqx.field(static=True)
 
@@ -44,7 +45,7 @@ class GaussianBlur(ImageOperator):
                 raise ValueError(
                     f"`fwhm_mm` must be one number or {grid.ndim}, but it has shape {widths.shape}."
                 )
-            self.fwhm_mm = jnp.broadcast_to(widths, (grid.ndim,))
+            self._fwhm_mm = freeze(jnp.broadcast_to(widths, (grid.ndim,)))
         check_nonnegative("fwhm_mm", widths, "Give a width of at least 0 mm.")
         self.grid = grid
         if is_traced(widths):
@@ -53,6 +54,11 @@ class GaussianBlur(ImageOperator):
             sigmas = np.asarray(widths) / FWHM_PER_SIGMA / np.array(grid.voxel_mm)
             radii = [math.ceil(_SIGMAS * sigma) for sigma in sigmas]
         self.radii = tuple(radius if size > 1 else 0 for radius, size in zip(radii, grid.shape, strict=True))
+
+    @property
+    def fwhm_mm(self) -> Float[Array, " axis"]:
+        """The width along each axis."""
+        return thaw(self._fwhm_mm)
 
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         for axis, radius in enumerate(self.radii):

@@ -3,7 +3,6 @@
 import dataclasses
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -12,13 +11,17 @@ from jaxpet._module import Module
 from jaxpet.geometry import ImageGrid, SinogramGeometry
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.frozen import freeze, thaw
 from jaxpet.operators.primitive import apply_kernels
 from jaxpet.projectors.line_kernels import LineKernels
 from jaxpet.projectors.rays import Segments
 
 
 class BinLines(Module):
-    """Both ends of each bin: z by plane, `(y, x)` by transaxial line, and each crystal's offset."""
+    """Both ends of each bin: z by plane, `(y, x)` by transaxial line, and each crystal's offset.
+
+    The floats are frozen until a projection begins.
+    """
 
     z_mm: Float[Array, "2 plane"]
     yx_mm: Float[Array, "2 view radial 2"]
@@ -63,7 +66,7 @@ class BinProjector(LinearOperator):
             np.array(geometry.axial_endpoints())[:, planes],
             np.array(geometry.transaxial_endpoints())[:, :, radial],
         )
-        lines = BinLines(*jax.device_put((z_mm, yx_mm, offsets)), sigma_mm=tof and tof.sigma_mm)
+        lines = BinLines(*freeze((z_mm, yx_mm, offsets)), sigma_mm=tof and tof.sigma_mm)
         return cls(lines, LineKernels(grid, tof and tof.bin_mm, tof), FieldOfView.of(geometry))
 
     @property
@@ -79,7 +82,7 @@ class BinProjector(LinearOperator):
         return -2
 
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        bins, lines = self.kernels.bins, jax.lax.stop_gradient(self.lines)
+        bins, lines = self.kernels.bins, thaw(self.lines)
         y = apply_kernels(self.kernels, lines, x, (bins, lines.size), adjoint=False)
         return y.reshape(bins, -1, lines.shape[0]).swapaxes(1, 2).reshape(self.out_shape)
 

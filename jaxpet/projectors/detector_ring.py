@@ -7,6 +7,7 @@ import numpy as np
 from jaxpet._checks import positive_number, whole_number
 from jaxpet.geometry import ImageGrid
 from jaxpet.operators import MatrixOperator
+from jaxpet.operators.frozen import freeze
 
 _POINTS_PER_SIDE = 128
 _MOST_ENTRIES = 2**26
@@ -62,4 +63,4 @@ def detector_ring(
     )
     matrix = angles[np.triu_indices(detectors, 1)]
     matrix /= matrix.sum(axis=0)
-    return MatrixOperator(matrix[matrix.max(axis=1) > 1e-9], in_shape=grid.shape)
+    return freeze(MatrixOperator(matrix[matrix.max(axis=1) > 1e-9], in_shape=grid.shape))

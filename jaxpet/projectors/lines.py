@@ -10,10 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxpet._checks import is_traced
+from jaxpet._lengths import bucket_size
 from jaxpet._module import Module
 from jaxpet.geometry import ImageGrid, Lines
 from jaxpet.geometry.tof import FWHM_PER_SIGMA
 from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.frozen import Table, freeze, thaw
 from jaxpet.operators.primitive import apply_kernels
 from jaxpet.projectors.line_kernels import LineKernels
 from jaxpet.projectors.rays import Segments, trace
@@ -22,19 +24,21 @@ _SET_UP_CHUNK = 2**18
 
 
 class ListedLines(Module):
-    """One row for each line: its start, its end, then its kernel's centre and its sigma where it has them."""
+    """One row for each line: its start, its end, then its kernel's centre and its sigma where it has them.
 
-    rows: Float[Array, "line column"]
+    Rows beyond `size` are spare lines of no length.
+    """
+
+    rows: Table
+    size: int = eqx.field(static=True)
     ndim: int = eqx.field(static=True)
     has_centre: bool = eqx.field(static=True)
     common_sigma_mm: float | None = eqx.field(static=True)
 
-    @property
-    def size(self) -> int:
-        return len(self.rows)
-
     def chunk(self, first: Array, size: int) -> Segments:
-        columns = jax.lax.dynamic_slice_in_dim(self.rows, first, size).T
+        columns = thaw(
+            jax.tree.map(lambda rows: jax.lax.dynamic_slice_in_dim(rows, first, size), self.rows)
+        ).T
         start, end, rest = jnp.split(columns, [self.ndim, 2 * self.ndim])
         sigma = rest[-1] if len(rest) > self.has_centre else None
         if self.common_sigma_mm is not None:
@@ -47,6 +51,7 @@ class LineProjector(LinearOperator):
 
     Lines are kept in order of main axis, first plane and length, so that a chunk walks its planes together.
     `order` lists them in that order and `position` is its inverse; a subset is left as it was asked for.
+    A concrete list has spare lines in all three, which only `padded` brings into use.
     """
 
     lines: ListedLines
@@ -72,12 +77,13 @@ class LineProjector(LinearOperator):
             position = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
         else:
             listed = _listed(jax.tree.map(np.asarray, lines), np)
-            order = np.argsort(_host_sort_keys(listed, kernels), kind="stable").astype(np.int32)
+            order = np.arange(bucket_size(listed.size), dtype=np.int32)
+            order[: listed.size] = np.argsort(_host_sort_keys(listed, kernels), kind="stable")
             # Frees the unordered rows before the device takes its copy.
-            listed = dataclasses.replace(listed, rows=np.take(listed.rows, order, axis=0))
+            listed = dataclasses.replace(listed, rows=_with_spare_lines(listed, order))
             position = np.empty_like(order)
             position[order] = np.arange(len(order), dtype=np.int32)
-        return cls(*jax.device_put((listed, order, position)), kernels=kernels)
+        return cls(*freeze((listed, order, position)), kernels=kernels)
 
     @property
     def in_shape(self) -> Shape:
@@ -96,14 +102,30 @@ class LineProjector(LinearOperator):
         y = y.reshape(self.out_shape)
         if self.position is None or y.size == 0:
             return y
-        return y.at[..., self.position].get(mode="promise_in_bounds", unique_indices=True)
+        return y.at[..., self.position[: self.lines.size]].get(mode="promise_in_bounds", unique_indices=True)
 
     def take_views(self, views: Int[Array, " view"]) -> "LineProjector":
-        rows = self.lines.rows[views if self.position is None else self.position[views]]
-        return LineProjector(dataclasses.replace(self.lines, rows=rows), None, None, self.kernels)
+        rows = self.lines.rows[views if self.position is None else self.position[: self.lines.size][views]]
+        return LineProjector(
+            dataclasses.replace(self.lines, rows=rows, size=len(views)), None, None, self.kernels
+        )
 
     def view_at(self, rank: Int[Array, " view"]) -> Int[Array, " view"]:
-        return rank if self.order is None else self.order[rank]
+        return rank if self.order is None else self.order[: self.lines.size][rank]
+
+    def padded(self) -> "LineProjector":
+        size = self.lines.rows.shape[-2]
+        if size == self.lines.size:
+            return self
+        return dataclasses.replace(self, lines=dataclasses.replace(self.lines, size=size))
+
+
+def _with_spare_lines(lines: ListedLines, order: Int[np.ndarray, " row"]) -> Float[np.ndarray, "row column"]:
+    given = np.asarray(lines.rows)
+    # Ones, because a kernel must have a width.
+    rows = np.ones((len(order), given.shape[1]), given.dtype)
+    np.take(given, order[: lines.size], axis=0, out=rows[: lines.size], mode="clip")
+    return rows
 
 
 def _listed(lines: Lines, xp: Any) -> ListedLines:
@@ -116,9 +138,8 @@ def _listed(lines: Lines, xp: Any) -> ListedLines:
     if lines.tof_fwhm_mm is not None:
         columns.append(lines.tof_fwhm_mm[:, None] / FWHM_PER_SIGMA)
     common = tof.sigma_mm if tof is not None and lines.tof_fwhm_mm is None else None
-    return ListedLines(
-        xp.concatenate(columns, axis=1, dtype=dtype), lines.start.shape[1], centre is not None, common
-    )
+    rows = xp.concatenate(columns, axis=1, dtype=dtype)
+    return ListedLines(rows, len(rows), lines.start.shape[1], centre is not None, common)
 
 
 @eqx.filter_jit
@@ -139,7 +160,7 @@ def _host_sort_keys(lines: ListedLines, kernels: LineKernels) -> Int[np.ndarray,
     keys = np.empty(lines.size, np.uint16)
     with jax.ensure_compile_time_eval():
         for first in range(0, lines.size, size):
-            rows = lines.rows[first : first + size]
-            chunk = dataclasses.replace(lines, rows=np.pad(rows, ((0, size - len(rows)), (0, 0))))
+            rows = np.asarray(lines.rows[first : first + size])
+            chunk = dataclasses.replace(lines, rows=np.pad(rows, ((0, size - len(rows)), (0, 0))), size=size)
             keys[first : first + size] = np.asarray(_sort_keys(chunk, kernels))[: len(rows)]
     return keys

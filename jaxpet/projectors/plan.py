@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from jaxpet.geometry import TOF, ImageGrid, ParallelBeam, SinogramGeometry
 from jaxpet.geometry.field_of_view import FieldOfView
+from jaxpet.operators.frozen import freeze
 from jaxpet.operators.rows import VECTOR
 from jaxpet.operators.sparse import SparseRows
 from jaxpet.projectors.bin_lines import BinProjector
@@ -90,7 +91,7 @@ def plan_sinogram(geometry: ParallelBeam | SinogramGeometry, grid: ImageGrid) ->
     lines = jax.tree.map(lambda values: values[:, kept], lines)
     per_pixel = lines_per_pixel(lines) if isinstance(geometry, ParallelBeam) and tof is None else None
     return SinogramProjector(
-        SinogramTables(jax.device_put(lines), to_planes, from_planes, jax.device_put(climb_mm), nodes),
+        SinogramTables(freeze(lines), to_planes, from_planes, freeze(climb_mm), nodes),
         steep,
         SinogramKernels(Stepper(shape, windows.size, reach, ends_inside), windows, slices, depth, per_pixel),
         grid,

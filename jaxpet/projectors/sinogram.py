@@ -52,7 +52,7 @@ class SinogramProjector(LinearOperator):
         return -2
 
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        tables, image = jax.lax.stop_gradient(self.tables), x.reshape(-1, *self.grid.shape[-2:])
+        tables, image = self.tables.thawed(), x.reshape(-1, *self.grid.shape[-2:])
         y = apply_kernels(self.kernels, tables, image, tables.sinogram_shape, adjoint=False)
         if (steep := self.steep) is not None:
             exact = steep.projector.apply(x).reshape(len(y), len(steep.planes), -1, len(steep.radial))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxpet.operators.frozen import thaw
 from jaxpet.operators.rows import block_elements, even_parts, materialise
 from jaxpet.operators.sparse import SparseRows
 from jaxpet.projectors.knots import Windows, window_rows
@@ -33,6 +34,10 @@ class SinogramTables(NamedTuple):
     @property
     def sinogram_shape(self) -> tuple[int, ...]:
         return (1 if self.nodes is None else self.nodes.tof.bins, len(self.climb_mm), *self.lines.low.shape)
+
+    def thawed(self) -> "SinogramTables":
+        """With the small tables as floats. The sparse matrices thaw what they read."""
+        return self._replace(lines=thaw(self.lines), climb_mm=thaw(self.climb_mm), nodes=thaw(self.nodes))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxpet._module import Module
 from jaxpet.geometry import TOF
+from jaxpet.operators.frozen import freeze
 from jaxpet.operators.rows import TAPS, clamp, even_parts, materialise, take_rows, total
 from jaxpet.projectors.knots import Windows, window_rows
 
@@ -66,7 +67,7 @@ class TofNodes(Module):
             np.bincount(family, np.abs(climb_mm)) / np.bincount(family),
             family.astype(np.int32),
         )
-        return cls(*jax.device_put(arrays), tof=tof), windows, 1 - 2 * per_node, shares
+        return cls(*freeze(arrays), tof=tof), windows, 1 - 2 * per_node, shares
 
     def forward(
         self,

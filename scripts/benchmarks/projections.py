@@ -11,6 +11,7 @@ from benchmarks.cases import Case, probe_images
 from benchmarks.timing import Rival, Row, compiled, difference, over_floors, peak_gb, side_by_side, timed
 
 import jaxpet as jp
+from jaxpet.operators.frozen import thaw
 
 
 def sinogram(case: Case, tof: bool, peer_class: Any, rounds: int) -> Iterator[Row]:
@@ -37,7 +38,7 @@ def sinogram(case: Case, tof: bool, peer_class: Any, rounds: int) -> Iterator[Ro
             "back": peer.data(np.asarray(data[..., ::stride, :])),
         }
         rivals = [Rival(_variants(peer, name, values), share) for name, values in inputs.items()]
-    tables = projector.tables
+    tables = thaw(projector.tables)
     per_line = 2 * max(case.grid.shape[1:]) * case.grid.shape[0] + int((tables.to_planes.weight != 0).sum())
     if tof:
         per_line += tables.nodes.fractions.size * case.tof.bins * geometry.planes
@@ -68,7 +69,7 @@ def list_mode(case: Case, tof: bool, count: int, peer_class: Any, rounds: int) -
         rival = Rival(_variants(peer, "pair", peer.image(images["noise"])))
     seconds, peer_seconds = side_by_side(pair, rival, rounds)
     steps = max(case.grid.shape) if not tof else 7 * case.tof.sigma_mm / case.grid.voxel_mm[-1]
-    work = (2 * (image.nbytes + projector.lines.rows.nbytes), 8 * steps * count)
+    work = (2 * (image.nbytes + thaw(projector.lines.rows)[:count].nbytes), 8 * steps * count)
     yield Row(
         "forward + back",
         seconds,

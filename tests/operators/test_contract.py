@@ -3,13 +3,16 @@
 import functools
 import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.sparse
 
 import jaxpet as jp
+from jaxpet.projectors import detector_ring
 
 FLAT, VOLUME = jp.ImageGrid((4, 5), (2.0, 3.0)), jp.ImageGrid((2, 3, 4), (5.0, 7.0, 6.0), (1.0, 0.0, -2.0))
 SCANNER = jp.Scanner.cylinder(radius_mm=25.0, crystals_per_ring=8, rings=2, ring_spacing_mm=6.0)
@@ -48,6 +51,18 @@ OPERATORS = {
     ),
     "tof sinogram": lambda: jp.projector(jp.SinogramGeometry(SCANNER, 3, tof=jp.TOF(2, 30.0, 40.0)), VOLUME),
     "lines": lambda: jp.projector(jp.Lines(*ENDS), VOLUME),
+}
+# These have tests of their own for the contract's mathematics.
+OTHERS = {
+    "motion": lambda: jp.RigidMotion(FLAT, (0.5, 1.0), 3.0),
+    "detector ring": lambda: detector_ring(FLAT, 6, 20.0),
+    "events": lambda: jp.projector(jp.Lines(*ENDS, tof_mm=ENDS[0, :, 0], tof_fwhm_mm=9.0), VOLUME),
+    "steep sinogram": lambda: jp.projector(
+        jp.SinogramGeometry(
+            jp.Scanner.cylinder(radius_mm=25.0, crystals_per_ring=8, rings=2, ring_spacing_mm=60.0), 3
+        ),
+        VOLUME,
+    ),
 }
 
 
@@ -99,6 +114,45 @@ def test_contract(name, dtype):
         error = np.linalg.norm(actual.ravel() - expected.ravel()) / np.linalg.norm(expected)
         # Projectors round their lines to 1e-10 of a voxel.
         assert error < (1e-5 if dtype == np.float32 else 1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", [name for name in OPERATORS | OTHERS if name != "dense"])
+def test_fixed_tables_are_not_weights(name, dtype):
+    with jax.enable_x64(dtype == np.float64):
+        A = (OPERATORS | OTHERS)[name]()
+        subset = jax.eval_shape(lambda A: A.take_views(jnp.arange(1)), A)
+    # The dense matrix inside is the caller's own array.
+    own = [MATRIX.shape] if name == "scaled transpose" else []
+    assert [leaf.shape for leaf in jax.tree.leaves(A) if eqx.is_inexact_array(leaf)] == own
+    assert [leaf.shape for leaf in jax.tree.leaves(subset) if leaf.dtype.kind == "f"] == own
+
+
+def test_adamw_trains_a_width_and_leaves_the_operators_alone():
+    A = 2 * matrix(scipy.sparse.csr_array) @ jp.GaussianBlur(FLAT, 3.0)
+    x, optimiser = np.random.default_rng(0).random(FLAT.shape), optax.adamw(0.1, weight_decay=1e-3)
+    y = A(jp.GaussianBlur(FLAT, 4.0)(x))
+
+    def step(_, carry):
+        net, state = carry
+        gradient = eqx.filter_grad(lambda net: ((net[0](jp.GaussianBlur(FLAT, net[1])(x)) - y) ** 2).sum())(
+            net
+        )
+        updates, state = optimiser.update(gradient, state, eqx.filter(net, eqx.is_inexact_array))
+        return eqx.apply_updates(net, updates), state
+
+    net = (A, jnp.float32(3))
+    (trained, width), _ = jax.lax.fori_loop(
+        0, 200, step, (net, optimiser.init(eqx.filter(net, eqx.is_inexact_array)))
+    )
+    assert trained == A
+    assert width == pytest.approx(4, abs=0.01)
+
+
+def test_tables_made_in_float64_work_outside_it():
+    with jax.enable_x64(True):
+        A = 0.1 * matrix(scipy.sparse.csr_array)
+    np.testing.assert_allclose(A(np.ones(FLAT.shape)).ravel(), 0.1 * MATRIX.sum(axis=1), atol=1e-6)
 
 
 def test_lineax_solves_regularised_least_squares():

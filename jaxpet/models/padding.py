@@ -1,0 +1,33 @@
+"""Lists of events padded to a few lengths, so that a solver compiles once for many lists."""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import numpy as np
+
+from jaxpet._checks import as_array, is_traced
+from jaxpet._lengths import resized
+from jaxpet.models.base import Model
+from jaxpet.models.listmode import ListModeModel
+
+M = TypeVar("M", bound=Model)
+
+
+def padded(model: M, counts: Any) -> tuple[M, Any]:
+    """Add events of no length and no counts to a concrete list. Anything else is returned as it is.
+
+    They come last in the operator's order, so every event stays in its subset and results change by rounding
+    only. Counts of the wrong shape are left for the solver's checks.
+    """
+    if not isinstance(model, ListModeModel) or is_traced(model, counts):
+        return model, counts
+    operator = model.operator.padded()
+    (events,), (length,) = model.operator.out_shape, operator.out_shape
+    if operator is model.operator or np.shape(counts) != (events,):
+        return model, counts
+
+    def extended(values: Any) -> Any:
+        return resized(as_array(values), length) if np.shape(values) == (events,) else values
+
+    parts = (operator, extended(model.factors), extended(model.background))
+    return eqx.tree_at(lambda m: (m.operator, m.factors, m.background), model, parts), extended(counts)
