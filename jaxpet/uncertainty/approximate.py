@@ -1,26 +1,31 @@
 """Approximate posterior samples for any size, by Hamiltonian Monte Carlo on the image."""
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from jaxpet._arithmetic import ratio
 from jaxpet._checks import is_traced, whole_number
+from jaxpet._module import Module
 from jaxpet.models import EmissionModel
-from jaxpet.solvers import trees
-from jaxpet.solvers.em import Image
 from jaxpet.solvers.maximum_entropy import Problem
 from jaxpet.solvers.maximum_entropy.best_fit import majoriser, rough_fit
-from jaxpet.solvers.maximum_entropy.noise import Bins, Gaussian, Scalar
+from jaxpet.solvers.maximum_entropy.noise import Gaussian
 from jaxpet.uncertainty.posterior import Posterior
+
+Image = Float[Array, "..."]
 
 _MOST_ENTRIES = 2**28
 _LEAPS = 24
 _ACCEPTANCE = 0.8
+_FIRST_STEP = 0.5
+# Each trajectory scales its step by a factor in this range, so that no mode resonates.
+_JITTER = (0.4, 1.6)
+# Below this, log(softplus(x)) is x to float precision.
+_LOG_IS_LINEAR = -20
 
 
 def approximate_posterior(
@@ -38,7 +43,8 @@ def approximate_posterior(
 
     The prior is `x ** (rank / voxels - 1)` in each voxel. It gives the total counts their exact posterior,
     and is itself exact when the matrix has full column rank. The sampler needs no matrix, runs under `jit`
-    and `vmap`, and spends 24 projection pairs on each sample and each step of the warm-up.
+    and `vmap`, and spends 24 projection pairs on each sample and each step of the warm-up. It is BlackJAX's
+    Hamiltonian Monte Carlo, which the `sampling` extra installs.
 
     Args:
         key, model, counts, samples, measure, sigma: As for `sample_posterior`. Samples times bins may not
@@ -67,82 +73,91 @@ def _is_usable(problem: Problem) -> Array:
     return problem.valid & problem.sound & problem.measure.any()
 
 
-class _State(NamedTuple):
-    position: Image
-    energy: Scalar
-    gradient: Image
-    mean: Bins
+class _Target(Module):
+    """The posterior of an unconstrained `position`, whose image is `unit * softplus(position) ** power`.
 
+    That map makes the likelihood's largest curvature about 1 in every voxel, so no mass matrix is needed.
+    """
 
-# The state, the logarithm of the leapfrog step, and the samples so far.
-_Chain = tuple[_State, Scalar, Float[Array, "sample ..."]]
+    problem: Problem
+    unit: Image
+    prior_shape: Float[Array, ""]
+    power: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(problem: Problem, rank: int | None) -> "_Target":
+        support = problem.measure > 0
+        share = jnp.minimum((problem.flat > 0).sum() if rank is None else rank, support.sum()) / support.sum()
+        if isinstance(problem.noise, Gaussian):
+            power, unit = 1, jnp.sqrt(ratio(problem.measure, majoriser(problem)))
+        else:
+            # The square root of a Poisson mean has a variance of 1/4.
+            power, unit = 2, ratio(support / 4, problem.sensitivity)
+        dtype = problem.noise.counts.dtype
+        return _Target(problem, unit.astype(dtype), share.astype(dtype), power)
+
+    def mean(self, position: Image) -> Float[Array, "..."]:
+        return self.problem.mean(self.unit * jax.nn.softplus(position) ** self.power)
+
+    def log_density(self, position: Image) -> Float[Array, ""]:
+        """Up to a constant. The sampler rejects a position where it is -inf or NaN."""
+        log_softplus = jnp.where(
+            position > _LOG_IS_LINEAR,
+            jnp.log(jax.nn.softplus(jnp.maximum(position, _LOG_IS_LINEAR))),
+            position,
+        )
+        # The prior on the image, times the map's slope.
+        log_prior = (self.prior_shape * self.power - 1) * log_softplus + jax.nn.log_sigmoid(position)
+        return log_prior.sum(where=self.unit > 0) - self.problem.noise.deviance(self.mean(position)) / 2
+
+    def start(self) -> Image:
+        """A rough fit, raised by about one standard deviation of a voxel."""
+        softplus = (ratio(rough_fit(self.problem).image, self.unit) + 1) ** (1 / self.power)
+        return softplus + jnp.log(-jnp.expm1(-softplus))
 
 
 @eqx.filter_jit
 def _sample(key: PRNGKeyArray, problem: Problem, samples: int, warm_up: int, rank: int | None) -> Posterior:
-    noise, support = problem.noise, problem.measure > 0
-    voxels = support.sum()
-    shape = (jnp.minimum((problem.flat > 0).sum() if rank is None else rank, voxels) / voxels).astype(
-        noise.counts.dtype
+    blackjax, target, counts = _blackjax(), _Target.of(problem, rank), problem.noise.counts
+    kernel, unit_masses = blackjax.hmc.build_kernel(), jnp.ones(target.unit.size, counts.dtype)
+    begin_tuning, tune, tuned = blackjax.adaptation.step_size.dual_averaging_adaptation(_ACCEPTANCE)
+
+    # One loop for the warm-up and the samples compiles the projectors once.
+    def step(carry: tuple[Any, Any, Array], inputs: tuple[Array, PRNGKeyArray]) -> tuple[Any, None]:
+        (state, tuning, kept), (index, key) = carry, inputs
+        jitter_key, key = jax.random.split(key)
+        step_size = jnp.where(index < warm_up, jnp.exp(tuning.log_step_size), tuned(tuning))
+        step_size *= jax.random.uniform(jitter_key, (), counts.dtype, *_JITTER)
+        state, info = kernel(
+            key, state, target.log_density, step_size.astype(counts.dtype), unit_masses, _LEAPS
+        )
+        tuning = jax.lax.cond(index < warm_up, tune, lambda same, _: same, tuning, info.acceptance_rate)
+        return (
+            state,
+            tuning,
+            kept.at[jnp.maximum(index - warm_up, 0)].set(target.mean(state.position)),
+        ), None
+
+    # The best step shrinks with the fourth root of the dimension.
+    tuning = begin_tuning(jnp.asarray(_FIRST_STEP / target.unit.size**0.25, float))
+    start = blackjax.hmc.init(target.start(), target.log_density)
+    kept, steps = jnp.zeros_like(counts, shape=(samples, *counts.shape)), warm_up + samples
+    (_, _, kept), _ = jax.lax.scan(
+        step, (start, tuning, kept), (jnp.arange(steps), jax.random.split(key, steps))
     )
-    # The image is unit * softplus(position) ** power, which makes the likelihood's largest curvature about 1.
-    if isinstance(noise, Gaussian):
-        power, unit = 1, jnp.sqrt(problem.measure / jnp.where(support, majoriser(problem), 1))
-    else:
-        power, unit = 2, jnp.where(support, 0.25 / jnp.where(support, problem.sensitivity, 1), 0)
-
-    def state_at(position: Image) -> _State:
-        def prior_energy(position: Image) -> Scalar:
-            log_softplus = jnp.where(
-                position > -20, jnp.log(jax.nn.softplus(jnp.maximum(position, -20))), position
-            )
-            return -jnp.where(
-                support, (shape * power - 1) * log_softplus + jax.nn.log_sigmoid(position), 0
-            ).sum()
-
-        image, pull_back = jax.vjp(lambda position: unit * jax.nn.softplus(position) ** power, position)
-        mean = problem.mean(image)
-        energy, gradient = jax.value_and_grad(prior_energy)(position)
-        gradient -= pull_back(problem.backproject(noise.score(mean)))[0]
-        return _State(position, energy + noise.deviance(mean) / 2, gradient, mean)
-
-    # The start is a rough fit, raised by about one standard deviation of a voxel.
-    level = (rough_fit(problem).image / jnp.where(support, unit, 1) + 1) ** (1 / power)
-    start = state_at(level + jnp.log(-jnp.expm1(-level)))
-    steps = jnp.arange(warm_up + samples)
-    learning_rates = jnp.where(steps < warm_up, 1 / jnp.sqrt(steps / 4 + 1), 0).astype(shape.dtype)
-    first_step = jnp.asarray(math.log(0.5) - math.log(support.size) / 4, shape.dtype)
-
-    def step(carry: _Chain, inputs: tuple[Array, PRNGKeyArray, Scalar]) -> tuple[_Chain, None]:
-        (state, log_step, kept), (index, key, learning_rate) = carry, inputs
-        state, acceptance = _hamiltonian_step(key, state, state_at, jnp.exp(log_step))
-        kept = kept.at[jnp.maximum(index - warm_up, 0)].set(state.mean)
-        return (state, log_step + learning_rate * (acceptance - _ACCEPTANCE), kept), None
-
-    kept = jnp.zeros_like(noise.counts, shape=(samples, *noise.counts.shape))
-    inputs = (steps, jax.random.split(key, len(steps)), learning_rates)
-    (_, _, kept), _ = jax.lax.scan(step, (start, first_step, kept), inputs)
     kept = jnp.where(_is_usable(problem), kept, jnp.nan)
-    posterior = Posterior.of(kept, jax.lax.map(noise.deviance, kept), approximate=True)
+    posterior = Posterior.of(kept, jax.lax.map(problem.noise.deviance, kept), approximate=True)
     # A chain that never moved has no autocorrelation to measure.
     worth = jnp.where((kept != kept[:1]).any(), posterior.effective_samples, 1)
     return eqx.tree_at(lambda p: p.effective_samples, posterior, worth)
 
 
-def _hamiltonian_step(
-    key: PRNGKeyArray, state: _State, state_at: Callable[[Image], _State], step: Scalar
-) -> tuple[_State, Float[Array, ""]]:
-    """One leapfrog trajectory with a Metropolis test. Its step is jittered, so that no mode resonates."""
-    momentum_key, step_key, test_key = jax.random.split(key, 3)
-    momentum = jax.random.normal(momentum_key, state.position.shape, step.dtype)
-    step *= jax.random.uniform(step_key, (), step.dtype, 0.4, 1.6)
-
-    def leap(_: int, moving: tuple[_State, Image]) -> tuple[_State, Image]:
-        halfway = moving[1] - step / 2 * moving[0].gradient
-        there = state_at(moving[0].position + step * halfway)
-        return there, halfway - step / 2 * there.gradient
-
-    proposal, last = jax.lax.fori_loop(0, _LEAPS, leap, (state, momentum))
-    gain = state.energy - proposal.energy + ((momentum - last) * (momentum + last)).sum() / 2
-    acceptance = jnp.nan_to_num(jnp.exp(jnp.minimum(gain, 0)))
-    return trees.where(jax.random.uniform(test_key, (), step.dtype) < acceptance, proposal, state), acceptance
+def _blackjax() -> Any:
+    try:
+        import blackjax
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            '`approximate_posterior` needs BlackJAX. Install it with `pip install "jaxpet[sampling]"`, '
+            "or `pip install blackjax`."
+        ) from error
+    return blackjax

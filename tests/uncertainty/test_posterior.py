@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -99,6 +101,12 @@ def test_the_effective_size_of_autoregressive_chains():
     chains = [1e4 + scipy.signal.lfilter([1], [1, -rho], noise) for rho in (0, 0.5, 0.9)]
     sizes = effective_sample_size(np.column_stack([*chains, np.ones(len(noise))]))
     np.testing.assert_allclose(sizes / len(noise), [1, 1 / 3, 1 / 19, 1], rtol=0.2)
+
+
+def test_a_missing_blackjax_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "blackjax", None)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install .jaxpet\[sampling\]"):
+        approximate_posterior(KEY, model_of(SEPARATE), np.ones(3), samples=7)
 
 
 def test_problems_that_are_too_large_or_traced_are_refused():
