@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import is_traced, whole_number
 from jaxpet._module import Module
+from jaxpet._printing import describe
 from jaxpet.diagnostics.convergence_terms import ConvergenceRecorder, ConvergenceTerms, first_iterate
 from jaxpet.models import Model
 from jaxpet.solvers import Reconstruction, Status, loop, mlem
@@ -45,6 +46,10 @@ class ConvergenceReport(Module):
         """Whether the input was valid and every general inequality held throughout, for each replicate."""
         held = [self._held(name, margin) for name, margin in self.margins.items()]
         return jnp.stack(held).all(axis=0) & (self.status == Status.OK)
+
+    def _shown(self) -> list[str]:
+        values = {"holds": self.holds, "iterations": self.tolerance.shape[-1], "image": self.image}
+        return [f"status={describe(self.status, Status)}", *(f"{k}={describe(v)}" for k, v in values.items())]
 
     def __str__(self) -> str:
         if is_traced(self):

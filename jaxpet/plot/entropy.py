@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxpet.diagnostics.entropy import Comparisons, Frontier
-from jaxpet.plot.style import panels, tidy
+from jaxpet.plot.style import Where, panels, tidy
 from jaxpet.solvers import Status
 
 _LABELS = {
@@ -14,11 +14,12 @@ _LABELS = {
 }
 
 
-def entropy_path(path: Comparisons, frontier: Frontier | None = None) -> Figure:
+def entropy_path(path: Comparisons, frontier: Frontier | None = None, *, ax: Where = None) -> Figure:
     """Plot EM's iterates against their deviance, beside the maximum-entropy frontier. EM moves to the right.
 
     A true image adds the errors in image space and in data space, where they are finite. Iterates
-    0, 1, 10, ... are numbered, and only the bounds that `maxent` met are drawn.
+    0, 1, 10, ... are numbered, and only the bounds that `maxent` met are drawn. With `ax`, it draws as
+    many of the panels as there are axes.
 
     Example:
         >>> entropy_path(em_path(model, counts), maxent_frontier(model, counts, [10, 20, 40]))
@@ -28,8 +29,8 @@ def entropy_path(path: Comparisons, frontier: Frontier | None = None) -> Figure:
     known = {name: np.asarray(getattr(path, name), float) for name in _LABELS}
     curves = {name: values for name, values in known.items() if np.isfinite(values).any()}
     deviance = np.asarray(path.deviance)
-    figure, axes = panels(1, len(curves), (4.2 * len(curves) + 1, 3.5))
-    for panel, (name, values) in zip(axes.flat, curves.items(), strict=True):
+    figure, axes = panels(ax, 1, len(curves), (4.2 * len(curves) + 1, 3.5))
+    for panel, (name, values) in zip(axes.flat, curves.items(), strict=False):
         panel.plot(deviance, values, marker=".", markersize=4, label="EM")
         for k in (0, *10 ** np.arange(len(str(len(values) - 1)))):
             if k < len(values):

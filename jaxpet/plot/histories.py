@@ -7,48 +7,64 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
-from jaxpet.plot.style import panels, tidy
+from jaxpet.plot.style import Where, check_room, panels, tidy
 
 _MOST_LINES = 32
+# If the second halves of all runs fill less of the axis than this, it is stretched around their end.
+_LEAST_LATE_SHARE = 0.15
+# Changes below this share of a value are float32's rounding.
+_RESOLUTION = 1e-6
+_MOST_TICKS = 7
+_STRETCHED = "axis stretched to show late iterations"
 
 
-def history(*, ylabel: str = "recorded value", **results: Any) -> Figure:
+def history(*, ylabel: str | None = None, ax: Where = None, **results: Any) -> Figure:
     """Plot the histories of runs, each under its keyword, with one panel for each recorded quantity.
 
-    A result from `vmap` is drawn as its median, in a band that holds 90% of the replicates.
+    A result from `vmap` is drawn as its median, in a band that holds 90% of the replicates. Where the runs
+    level off, the axis is logarithmic in the distance from their best value, so late iterations can be read.
 
     Args:
-        ylabel: The name of a quantity that was recorded bare, as the default log-likelihood is. Entries of a
-            dict or named tuple bring their own.
+        ylabel: The name of a quantity that was recorded bare, by your own `record`. A solver's default
+            history, and entries of a dict or named tuple, bring their own.
+        ax: Axes to draw in, one for each quantity.
         results: Reconstructions, or their histories.
 
     Example:
-        >>> history(mlem=mlem(model, counts), osem=osem(model, counts, subsets=8), ylabel="log-likelihood")
+        >>> history(mlem=mlem(model, counts), osem=osem(model, counts, subsets=8))
     """
     curves: dict[str, dict[str, np.ndarray]] = {}
     for name, result in results.items():
         batch = np.shape(getattr(result, "status", 0))
         recorded = np.asarray(result) if isinstance(result, list) else getattr(result, "history", result)
+        bare = ylabel or getattr(result, "history_label", None) or "recorded value"
         for path, leaf in jax.tree.leaves_with_path(recorded):
-            quantity = jax.tree_util.keystr(path, simple=True, separator=" ").replace("_", " ") or ylabel
+            quantity = jax.tree_util.keystr(path, simple=True, separator=" ").replace("_", " ") or bare
             curves.setdefault(quantity, {})[name] = _replicates(name, np.asarray(leaf, float), batch)
     if not curves:
         raise ValueError("There is no history to plot. Name each result, as in `history(em=result)`.")
 
     rows = math.ceil(len(curves) / 3)
     columns = math.ceil(len(curves) / rows)
-    figure, axes = panels(rows, columns, (4.2 * columns + 1, 3.5 * rows))
+    figure, axes = panels(ax, rows, columns, (4.2 * columns + 1, 3.5 * rows))
+    check_room(axes, len(curves), "recorded quantities")
     for panel, (quantity, runs) in zip(axes.flat, curves.items(), strict=False):
+        earlier_runs = len(panel.get_legend_handles_labels()[1])
         for name, values in runs.items():
-            _draw(panel, name, values, f"C{list(results).index(name)}")
-        _choose_scale(panel, np.concatenate([values.ravel() for values in runs.values()]))
+            _draw(panel, name, values, f"C{earlier_runs + list(results).index(name)}")
+        # The caller's axes may hold curves already.
+        lines = [np.asarray(line.get_ydata(), float) for line in panel.lines]
+        lines = [values[np.isfinite(values)] for values in lines]
+        _choose_scale(panel, np.concatenate(lines))
+        _stretch_late_iterations(panel, lines)
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         tidy(panel, "iteration", quantity)
         panel.legend(frameon=False)
-    for panel in axes.flat[len(curves) :]:
-        panel.set_axis_off()
+    if ax is None:
+        for panel in axes.flat[len(curves) :]:
+            panel.set_axis_off()
     return figure
 
 
@@ -75,7 +91,9 @@ def _draw(panel: Axes, name: str, values: np.ndarray, colour: str) -> None:
 
 def _choose_scale(panel: Axes, values: np.ndarray) -> None:
     """A logarithmic axis for values of one sign that span decades, as early iterations often do."""
-    values = values[np.isfinite(values)]
+    if panel.get_title("right") == _STRETCHED:
+        panel.set_title("", loc="right")
+        panel.set_yscale("linear")
     if values.size == 0 or np.abs(values).max() <= 30 * np.abs(values).min():
         return
     if (values > 0).all():
@@ -83,3 +101,38 @@ def _choose_scale(panel: Axes, values: np.ndarray) -> None:
     elif (values < 0).all():
         panel.set_yscale("symlog", linthresh=-values.max() / 10)
         panel.autoscale(axis="y")
+
+
+def _stretch_late_iterations(panel: Axes, runs: list[np.ndarray]) -> None:
+    """If the runs' second halves look flat, count the axis in decades from the value that they approach."""
+    late = [values[len(values) // 2 :] for values in runs if len(values) > 2]
+    if not late:
+        return
+    every, ends = np.concatenate(runs), np.concatenate(late)
+    heights = [np.ptp(panel.yaxis.get_transform().transform(values)) for values in (ends, every)]
+    if heights[0] >= _LEAST_LATE_SHARE * heights[1]:
+        return
+    best, worst = sorted((every.min(), every.max()), key=lambda value: abs(value - np.median(ends)))
+    # The axis is linear within this distance of the best value: the late change of the calmest run.
+    width = max(min(np.ptp(values) for values in late) / 2, _RESOLUTION * max(abs(best), abs(worst - best)))
+    if abs(worst - best) < 10 * width:
+        return
+    panel.set_yscale(
+        "function", functions=(lambda y: np.arcsinh((y - best) / width), lambda z: best + width * np.sinh(z))
+    )
+    panel.autoscale(axis="y")
+    panel.yaxis.set_major_locator(FixedLocator(_ticks_by_decade(best, worst, width)))
+    panel.yaxis.set_minor_locator(NullLocator())
+    panel.yaxis.set_major_formatter(
+        FuncFormatter(lambda value, _: f"{value:,.10g}".replace("-", "\N{MINUS SIGN}"))
+    )
+    panel.set_title(_STRETCHED, loc="right", fontsize="small", color="0.4")
+
+
+def _ticks_by_decade(best: float, worst: float, width: float) -> list[float]:
+    """Values evenly spaced on the stretched axis, each with no more digits than tell it from the next."""
+    places = np.linspace(0, np.arcsinh((worst - best) / width), _MOST_TICKS)
+    values = best + width * np.sinh(places)
+    gaps = np.abs(np.diff(values))
+    digits = -np.floor(np.log10(np.r_[gaps[0], gaps] / 2)).astype(int)
+    return [round(value, n) + 0.0 for value, n in zip(values.tolist(), digits.tolist(), strict=True)]

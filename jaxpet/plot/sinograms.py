@@ -9,7 +9,7 @@ from jaxpet._checks import check_shape, whole_number
 from jaxpet.geometry import ParallelBeam, SinogramGeometry
 from jaxpet.geometry.sinogram import Geometry
 from jaxpet.geometry.views import offsets_from_axis
-from jaxpet.plot.style import ColourScale, panels
+from jaxpet.plot.style import ColourScale, Where, add_title, panels
 
 
 class _Axis(NamedTuple):
@@ -33,6 +33,7 @@ def sinogram(
     vmax: float | None = None,
     cmap: str | None = None,
     title: str | None = None,
+    ax: Where = None,
 ) -> Figure:
     """Show one plane's views, summed over time of flight, and beside it one view's planes and TOF bins.
 
@@ -45,6 +46,7 @@ def sinogram(
         vmax: The top of the colour scales.
         cmap: The name of a Matplotlib colour map.
         title: A heading for the figure.
+        ax: Axes to draw in, for as many of the panels as there are axes.
     """
     geometry = geometry or getattr(values, "geometry", None)
     data = np.asarray(getattr(values, "values", values))
@@ -73,8 +75,8 @@ def sinogram(
     if tof_bins > 1:
         pictures.append(([*heading, f"view {view}"], tof_axis, data[:, plane, view].astype(float)))
 
-    figure, axes = panels(1, len(pictures), (4.4 * len(pictures) + 0.4, 3.8))
-    for panel, (caption, axis, picture) in zip(axes.flat, pictures, strict=True):
+    figure, axes = panels(ax, 1, len(pictures), (4.4 * len(pictures) + 0.4, 3.8))
+    for panel, (caption, axis, picture) in zip(axes.flat, pictures, strict=False):
         scale = ColourScale([picture], vmax, cmap)
         panel.pcolormesh(
             radial_axis.edges, axis.edges, picture, cmap=scale.cmap, norm=scale.norm, rasterized=True
@@ -82,9 +84,8 @@ def sinogram(
         panel.set(xlabel=radial_axis.label, ylabel=axis.label, title=", ".join(caption))
         panel.invert_yaxis()
         panel.tick_params(labelsize="small")
-        scale.add_bar(figure, np.array([[panel]]))
-    if title:
-        figure.suptitle(title, parse_math=False)
+        scale.add_bar(np.array([[panel]]))
+    add_title(title, axes, is_own_figure=ax is None)
     return figure
 
 

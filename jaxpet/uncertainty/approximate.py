@@ -131,7 +131,8 @@ def _sample(key: PRNGKeyArray, problem: Problem, samples: int, warm_up: int, ran
         state, info = kernel(
             key, state, target.log_density, step_size.astype(counts.dtype), unit_masses, _LEAPS
         )
-        tuning = jax.lax.cond(index < warm_up, tune, lambda same, _: same, tuning, info.acceptance_rate)
+        acceptance = info.acceptance_rate.astype(float)
+        tuning = jax.lax.cond(index < warm_up, tune, lambda same, _: same, tuning, acceptance)
         return (
             state,
             tuning,

@@ -69,7 +69,7 @@ class Study(Spread):
 
     regions: dict[str, Spread]
     region_means: dict[str, Float[Array, "replicate ..."]]
-    status: Int[Array, " replicate"]
+    status: Int[Array, " replicate"] = eqx.field(metadata={"names": Status})
     history: "Study | None"
 
 

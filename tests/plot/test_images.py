@@ -73,6 +73,28 @@ def test_the_scale_suits_outliers_points_blanks_and_signs(fill, corner, limits):
     assert pictures(jp.plot.compare(image=image))[0].get_clim() == limits
 
 
+def test_differences_have_their_own_scale_but_noisy_estimates_do_not():
+    truth, signs = np.full((6, 8), 100.0), np.resize([1.0, -1.0], (6, 8))
+    images = {"truth": truth, "change": 2 * signs, "abs_error": truth / 100, "with_mu_error": 1.2 * truth}
+    limits = [picture.get_clim() for picture in pictures(jp.plot.compare(**images, fbp=truth + 110 * signs))]
+    assert limits == [(0, 210), (-2, 2), (-2, 2), (0, 210), (0, 210)]
+
+
+def test_plots_draw_in_the_axes_given_and_leave_the_others_alone():
+    figure, axes = plt.subplots(2, 3)
+    volume, open_figures = np.ones(GRID.shape), plt.get_fignums()
+    assert jp.plot.compare(GRID, a=volume, b=volume, ax=axes[0, :2]) is figure
+    assert jp.plot.orthogonal(volume, GRID, ax=list(axes[1, :2]), title="mine") is figure
+    assert jp.plot.sinogram(volume, ax=axes[1, 2]) is figure
+    assert [len(panel.images) + len(panel.collections) for panel in axes.flat] == [1, 1, 0, 1, 1, 1]
+    assert axes[0, 2].axison and figure.get_suptitle() == "" and axes[1, 0].get_title().startswith("mine")
+    assert plt.get_fignums() == open_figures
+    with pytest.raises(ValueError, match="1 axes for 2 images"):
+        jp.plot.compare(a=volume, b=volume, ax=axes[0, 2])
+    with pytest.raises(TypeError, match="Matplotlib axes"):
+        jp.plot.compare(a=volume, ax=figure)
+
+
 def test_a_figure_that_a_notebook_shows_as_a_value_is_not_left_to_be_shown_again(monkeypatch):
     figure = jp.plot.compare(image=np.ones((2, 2)))
     figure._repr_mimebundle_()
