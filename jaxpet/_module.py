@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import equinox as eqx
 import jax
 import numpy as np
+import wadler_lindig
 
 from jaxpet._checks import is_traced
 from jaxpet._printing import describe, listing
@@ -38,6 +39,10 @@ class Module(eqx.Module):
 
     def __repr__(self) -> str:
         return listing(f"{type(self).__name__}(", self._shown(), ")")
+
+    def __pdoc__(self, **_: Any) -> wadler_lindig.AbstractDoc:
+        """How Equinox prints this inside a module of the user's."""
+        return wadler_lindig.TextDoc(repr(self))
 
     def _shown(self) -> list[str]:
         """What `repr` lists between the brackets."""

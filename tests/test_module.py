@@ -104,3 +104,4 @@ def test_an_operator_is_a_function_and_prints_its_kind_and_shapes():
     np.testing.assert_array_equal(jax.jit(A)(np.ones(3)), [3, 12])
     np.testing.assert_array_equal(jax.jit(A.T)(np.ones(2)), [3, 5, 7])
     assert repr(0.5 * A) == "Scaled((3,) -> (2,), operator=MatrixOperator((3,) -> (2,)), scale=0.5)"
+    assert "MatrixOperator((3,) -> (2,))" in repr(eqx.nn.Lambda(A))

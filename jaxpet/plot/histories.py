@@ -121,7 +121,7 @@ def _stretch_late_iterations(panel: Axes, runs: list[np.ndarray]) -> None:
         "function", functions=(lambda y: np.arcsinh((y - best) / width), lambda z: best + width * np.sinh(z))
     )
     panel.autoscale(axis="y")
-    panel.yaxis.set_major_locator(FixedLocator(_ticks_by_decade(best, worst, width)))
+    panel.yaxis.set_major_locator(FixedLocator(_even_ticks(best, worst, width)))
     panel.yaxis.set_minor_locator(NullLocator())
     panel.yaxis.set_major_formatter(
         FuncFormatter(lambda value, _: f"{value:,.10g}".replace("-", "\N{MINUS SIGN}"))
@@ -129,7 +129,7 @@ def _stretch_late_iterations(panel: Axes, runs: list[np.ndarray]) -> None:
     panel.set_title(_STRETCHED, loc="right", fontsize="small", color="0.4")
 
 
-def _ticks_by_decade(best: float, worst: float, width: float) -> list[float]:
+def _even_ticks(best: float, worst: float, width: float) -> list[float]:
     """Values evenly spaced on the stretched axis, each with no more digits than tell it from the next."""
     places = np.linspace(0, np.arcsinh((worst - best) / width), _MOST_TICKS)
     values = best + width * np.sinh(places)

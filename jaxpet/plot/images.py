@@ -97,7 +97,7 @@ def _scales(
 
 
 def _differences(pictures: dict[str, list[np.ndarray]]) -> list[str]:
-    """Those that are signed or named so, with a small total. A noisy FBP image is signed, but has its total."""
+    """Those that are signed or named so, and have a small total. A noisy FBP image keeps its total."""
     totals, suspects = {}, []
     for name, own in pictures.items():
         values = np.concatenate([picture[np.isfinite(picture)] for picture in own])
