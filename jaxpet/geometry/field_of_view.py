@@ -1,6 +1,6 @@
 """The part of space that a sinogram samples from every direction."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,13 +20,26 @@ class FieldOfView(NamedTuple):
 
     @classmethod
     def of(cls, geometry: Geometry) -> "FieldOfView":
-        middle = (
-            np.zeros(1) if isinstance(geometry, ParallelBeam) else np.mean(geometry.axial_endpoints(), axis=0)
+        if isinstance(geometry, ParallelBeam):
+            return cls(geometry.fov_radius_mm, 0.0, 0.0)
+        scanner = geometry.scanner
+        # A flat table of crystals counts as one ring, whatever their z.
+        z = (
+            scanner.crystals_mm()[..., 0]
+            if scanner.rings == 1
+            else np.mean(geometry.axial_endpoints(), axis=0)
         )
-        return cls(geometry.all_views().fov_radius_mm, float(middle.min()), float(middle.max()))
+        radius_mm = geometry.all_views().fov_radius_mm if scanner.has_rings else scanner.radius_mm
+        return cls(radius_mm, float(z.min()), float(z.max()))
 
     def mask(self, grid: ImageGrid) -> Bool[Array, "..."]:
-        *z, y, x = (jnp.asarray(axis) for axis in np.ix_(*grid.axes_mm()))
+        return self._contains(grid, *(jnp.asarray(axis) for axis in np.ix_(*grid.axes_mm())))
+
+    def host_mask(self, grid: ImageGrid) -> Bool[np.ndarray, "..."]:
+        return self._contains(grid, *np.ix_(*grid.axes_mm()))
+
+    def _contains(self, grid: ImageGrid, *axes_mm: Any) -> Any:
+        *z, y, x = axes_mm
         inside = y**2 + x**2 <= self.radius_mm**2
         if not z:
             return inside

@@ -58,6 +58,18 @@ class ImageGrid(eqx.Module):
             for n, side, center in zip(self.shape, self.voxel_mm, self.center_mm, strict=True)
         )
 
+    def padded(self, voxels: Sequence[tuple[int, int]]) -> "ImageGrid":
+        """The grid with this many voxels added before and after each axis."""
+        before, after = np.transpose(voxels)
+        center_mm = np.round(self.center_mm + (after - before) * np.array(self.voxel_mm) / 2, 9)
+        return ImageGrid(self.shape + before + after, self.voxel_mm, center_mm)
+
+    def covering(self, bounds_mm: Sequence[tuple[float, float]]) -> "ImageGrid":
+        """The grid with the fewest voxels added whose centres reach these bounds along each axis."""
+        axes = zip(bounds_mm, self.axes_mm(), self.voxel_mm, strict=True)
+        lacking = [((mm[0] - low) / side, (high - mm[-1]) / side) for (low, high), mm, side in axes]
+        return self.padded(np.ceil(np.round(lacking, 6)).clip(min=0).astype(int).tolist())
+
 
 def checked_grid(grid: ImageGrid) -> ImageGrid:
     if not isinstance(grid, ImageGrid):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxpet._checks import is_traced
+from jaxpet._checks import as_array, is_traced
 from jaxpet.geometry.tof import TOF, checked_tof
 
 
@@ -68,7 +68,10 @@ class Lines(eqx.Module):
             raise TypeError(
                 "Select lines with a slice, a mask or an array of indices, such as `lines[i : i + 1]`."
             )
-        return jax.tree.map(lambda values: values[selection], self)
+        if is_traced(self, selection):
+            return jax.tree.map(lambda values: jnp.asarray(values)[selection], self)
+        # On the host, a new length compiles nothing.
+        return jax.tree.map(lambda values: np.asarray(values)[selection], self)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,7 +82,9 @@ class Lines(eqx.Module):
     @property
     def counts(self) -> Int[Array, "*batch n"]:
         """What a solver takes as the counts of these events: 1 for each, and 0 for padding."""
-        return jnp.asarray((self.start != self.end).any(axis=-1), jnp.uint8)
+        if is_traced(self):
+            return (self.start != self.end).any(axis=-1).astype(jnp.uint8)
+        return as_array((np.asarray(self.start) != np.asarray(self.end)).any(axis=-1).astype(np.uint8))
 
     def without_tof(self) -> "Lines":
         """The same segments, as attenuation needs them."""

@@ -32,6 +32,10 @@ class ViewGeometry(eqx.Module):
             raise ValueError(f"`index` must lie between 0 and {count - 1}, but it is {index}.")
         return self._replace("view_indices", self.view_indices[index::count])
 
+    def view_range(self, start: int, stop: int) -> Self:
+        """Keep the views `start:stop`."""
+        return self._replace("view_indices", self.view_indices[start:stop])
+
     def all_views(self) -> Self:
         """The whole sinogram that this may be a subset of."""
         return self._replace("view_indices", range(self.views))

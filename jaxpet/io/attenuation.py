@@ -8,17 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxpet._checks import as_float, check_nonnegative
+from jaxpet._checks import as_float
 from jaxpet.io.contents import Image
 from jaxpet.io.files import PathLike, check_placed, format_of, read_image
 from jaxpet.io.patient import Origin
 from jaxpet.phantoms.phantom import WATER_MU
+from jaxpet.physics.maps import implausible_value, without_negatives
 
 Unit = Literal["1/cm", "1/mm", "HU"]
 
 _MM_PER_UNIT = {"1/cm": 10, "1/mm": 1}
-# From lung to aluminium, in 1/mm. The range spans a factor of ten, so no map passes in both units.
-_PLAUSIBLE = (0.0025, 0.025)
 # Every CT image has some air in it, at -1000 HU.
 _AIR_HU = -800
 # Tube voltage, then the slope and the intercept of bone's line against HU + 1000, in 1/mm.
@@ -78,8 +77,7 @@ def read_attenuation(
     if stated == "HU":
         values = _from_ct(path, image, kvp or image.kvp or 120.0)
     else:
-        _check_plausible(path, image, stated)
-        values = image.values.astype(np.float32) / np.float32(_MM_PER_UNIT[stated])
+        values = _in_plausible_mm(path, image, stated)
     check_placed(path, image.grid, origin)
     return replace(image, values=values, unit="1/mm", kvp=None)
 
@@ -94,17 +92,15 @@ def _from_ct(path: PathLike, image: Image, kvp: float) -> Float[np.ndarray, "...
     return np.asarray(attenuation_from_ct(image.values.astype(np.float32, copy=False), kvp))
 
 
-def _check_plausible(path: PathLike, image: Image, unit: str) -> None:
-    check_nonnegative(str(path), image.values, f"For CT numbers give HU with {_HOW}; else clip the map at 0.")
-    stored = image.values[image.values > 0].astype(float)
-    if stored.size == 0:
+def _in_plausible_mm(path: PathLike, image: Image, unit: str) -> Float[np.ndarray, "..."]:
+    mm, remedy = _MM_PER_UNIT[unit], f"For CT numbers give HU with {_HOW}; else clip the map at 0."
+    values = without_negatives(str(path), image.values, remedy, mm).astype(np.float32) / np.float32(mm)
+    if not values.any():
         raise ValueError(f"{path} is 0 everywhere. Check the map, or leave it out.")
-    # Weighting by the values lets neither air nor a metal implant decide.
-    typical = np.quantile(stored, 0.5, weights=stored, method="inverted_cdf")
-    mm = _MM_PER_UNIT[unit]
-    if not _PLAUSIBLE[0] <= typical / mm < _PLAUSIBLE[1]:
+    if (typical := implausible_value(values)) is not None:
         raise ValueError(
-            f"{path}: a typical value of {typical:.3g} is implausible in {unit}, where water has "
+            f"{path}: a typical value of {typical * mm:.3g} is implausible in {unit}, where water has "
             f"{WATER_MU * mm:g} at 511 keV. Check that it is an attenuation map, "
             f"and give its unit with {_HOW}."
         )
+    return values

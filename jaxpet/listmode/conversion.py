@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import ArrayLike, Int, PRNGKeyArray, Shaped
 
 from jaxpet._checks import check_nonnegative, check_shape
-from jaxpet.geometry import TOF, Events, Lines
+from jaxpet.geometry import Events, Lines
 from jaxpet.geometry.bins import binned_chunks
 from jaxpet.geometry.sinogram import Geometry
-from jaxpet.listmode.parts import Pairs, Views, view_parts
+from jaxpet.physics.terms import view_blocks
 
 
 def histogram(
@@ -41,21 +41,26 @@ def events_from_sinogram(counts: ArrayLike, geometry: Geometry, key: PRNGKeyArra
     check_shape("counts", counts, geometry.shape)
     check_nonnegative("counts", counts, "Pass the raw prompts, with nothing subtracted.")
     counts, found = np.asarray(counts), []
-    for part in view_parts(geometry, 1 if geometry.tof is None else geometry.tof.bins):
-        values = part.take(counts).ravel()
+    views = geometry.shape[-2]
+    for block, count in view_blocks(views, counts.size // views):
+        part = geometry.view_range(block[0], block[0] + count)
+        values = counts[..., block[0] : block[0] + count, :].ravel()
         bins = np.flatnonzero(values)
         repeats = values[bins].astype(np.int64)
         if (repeats != values[bins]).any():
             raise ValueError(
                 "`counts` holds fractions. Pass the raw prompts, or draw some with `model.sample`."
             )
-        found.append(events_in_bins(part, bins.repeat(repeats), geometry.tof))
+        found.append(events_in_bins(part, bins.repeat(repeats)))
     return joined(found, None if key is None else generator(key))
 
 
-def events_in_bins(part: Views | Pairs, bins: Int[np.ndarray, " event"], tof: TOF | None) -> Lines:
-    """The events of flat indices into a part's projection."""
-    start, end = part.ends()
+def events_in_bins(geometry: Geometry, bins: Int[np.ndarray, " event"]) -> Lines:
+    """The events of flat indices into `geometry.shape`."""
+    tof, (start, end) = (
+        geometry.tof,
+        (points.reshape(-1, points.shape[-1]) for points in geometry.endpoints()),
+    )
     time, line = np.divmod(bins, len(start))
     # Signed, so that centring the bins does not wrap round.
     tof_bin = None if tof is None else time.astype(np.int16 if tof.bins < 2**15 else np.int32)

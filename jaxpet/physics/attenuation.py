@@ -6,16 +6,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxpet._checks import check_nonnegative, check_shape, is_sharded, is_traced
+from jaxpet._checks import check_shape, is_sharded, is_traced
 from jaxpet.operators import LinearOperator
+from jaxpet.physics.maps import without_negatives
+from jaxpet.physics.terms import Shape, Term
 from jaxpet.projectors.bin_lines import BinProjector
 from jaxpet.projectors.lines import LineProjector
 from jaxpet.projectors.tof_nodes import TofNodes
 
 # In 1/mm: denser than titanium, but under half of water's value in 1/cm.
 _IMPLAUSIBLE_MU = 0.04
+MU_REMEDY = "Attenuation is in 1/mm and at least 0: clip or repair the map."
+
+
+class Attenuation(Term):
+    """`attenuation_factors` as a term, which projects the map along the views in use."""
+
+    operator: LinearOperator
+    mu: Float[Array, "..."]
+
+    @property
+    def shape(self) -> Shape:
+        return self.operator.out_shape
+
+    def on_views(self, views: Int[Array, " view"]) -> Float[Array, "..."]:
+        return jnp.exp(-self.operator.take_views(views).apply(self.mu))
 
 
 def attenuation_factors(projector: LinearOperator, mu: ArrayLike) -> Float[Array, "..."]:
@@ -36,7 +53,7 @@ def attenuation_factors(projector: LinearOperator, mu: ArrayLike) -> Float[Array
             "`projector(geometry.with_tof(None), grid)`, or `projector(events.without_tof(), grid)`."
         )
     check_shape("mu", mu, projector.in_shape)
-    check_nonnegative("mu", mu, "Attenuation is in 1/mm and at least 0: clip or repair the map.")
+    mu = without_negatives("mu", mu, MU_REMEDY)
     if not is_traced(mu) and not is_sharded(mu):
         _warn_of_wrong_unit(np.asarray(mu, np.float32))
     return jnp.exp(-projector(mu))

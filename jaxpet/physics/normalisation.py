@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._arithmetic import ratio
 from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced, whole_number
+from jaxpet._mapped import release
 from jaxpet._module import Module
 from jaxpet.geometry import Scanner, SinogramGeometry
 from jaxpet.operators.rows import TAPS, materialise, take_rows
@@ -131,10 +132,16 @@ def summed_tof(name: str, values: ArrayLike, geometry: SinogramGeometry) -> Bins
     check_geometry(geometry)
     has_tof = np.ndim(values) > 3 and geometry.tof is not None
     check_shape(name, values, geometry.shape if has_tof else geometry.shape[-3:])
-    check_nonnegative(name, values, "Give finite values of at least 0, with nothing subtracted.")
+    remedy = "Give finite values of at least 0, with nothing subtracted."
     if has_tof and isinstance(values, np.ndarray):
-        # NumPy converts as it adds, so a file of small integers is never held as floats.
-        return as_float(values.sum(axis=0, dtype=np.result_type(values.dtype, np.float32)))
+        # A bin at a time, so that a file of small integers is never held whole.
+        total = np.zeros(values.shape[1:], np.float64 if values.dtype == np.float64 else np.float32)
+        for one_bin in values:
+            check_nonnegative(name, one_bin, remedy)
+            total += one_bin
+            release(values)
+        return as_float(total)
+    check_nonnegative(name, values, remedy)
     return _sum_first(values) if has_tof else as_float(values)
 
 

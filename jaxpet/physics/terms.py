@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpet._checks import all_nonnegative, is_traced
+from jaxpet._checks import all_nonnegative, as_float, check_array, check_nonnegative, is_traced
 from jaxpet._module import Module
 from jaxpet.geometry import Events, Lines
 from jaxpet.geometry.bins import Bins, bins_of_events, chunks
@@ -26,7 +26,7 @@ Shape = tuple[int, ...]
 
 # 1 GiB in float32: more than any clinical sinogram has lines, and far fewer than it has bins with TOF.
 _MOST_EXPANDED = 2**28
-_BINS_IN_A_BLOCK = 2**23
+_BINS_IN_A_BLOCK = 2**22
 
 
 class Term(Module):
@@ -71,6 +71,11 @@ class Term(Module):
         place[order] = np.arange(len(order))
         xp = _numpy_for(found)
         return xp.concatenate([*found, np.zeros(len(bins) - first_event[-1], found[0].dtype)])[place]
+
+    @property
+    def ndim(self) -> int:
+        """The length of `shape`."""
+        return len(self.shape)
 
     @property
     def view_axis(self) -> int:
@@ -119,6 +124,8 @@ class _Combination(Term):
     def of(cls, parts: Iterable[PerBin]) -> Any:
         terms = tuple(part for part in parts if isinstance(part, Term))
         arrays = [part for part in parts if not isinstance(part, Term)]
+        if not terms and len(arrays) == 1:
+            return jnp.asarray(arrays[0])
         if not terms:
             return _combined(cls.combine, *arrays)
         # Joining the arrays would make a large one of small ones, or a copy.
@@ -148,6 +155,23 @@ class Sum(_Combination):
 
     def total(self) -> Float[Array, ""]:
         return jnp.stack([total(part, self.shape) for part in self.parts]).sum()
+
+
+def checked(name: str, values: PerBin, shape: Shape) -> Any:
+    """Check factors or a background, and keep them as small as they were given."""
+    check_array(name, values)
+    given = np.shape(values)
+    if len(given) > len(shape) or any(
+        n not in (1, m) for n, m in zip(given[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"`{name}` has shape {given}, which does not broadcast to the data's shape {shape}. "
+            "Give one number, or an array from the same geometry."
+        )
+    if isinstance(values, Term):
+        return values
+    check_nonnegative(name, values, "Give finite values of at least 0; a dead bin has a factor of 0.")
+    return jnp.asarray(values, float) if isinstance(values, int | float) else as_float(values)
 
 
 def times(*parts: PerBin) -> Any:

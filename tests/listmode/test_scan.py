@@ -8,7 +8,7 @@ from scipy.ndimage import gaussian_filter
 
 import jaxpet as jp
 from jaxpet import listmode
-from jaxpet.listmode import parts
+from jaxpet.physics import terms
 from jaxpet.solvers.result import UnexplainedCountsWarning
 
 KEY = jax.random.key(0)
@@ -44,11 +44,13 @@ def test_list_mode_em_equals_sinogram_em(lines, grid, tof):
     matrix = (joseph.project(*lines.endpoints(), grid, blurred, tof) * factors * survival).reshape(
         mu.size, -1
     )
-    randoms = np.broadcast_to(background, geometry.shape).ravel()
+    randoms = np.broadcast_to(background / (tof.bins if tof else 1), geometry.shape).ravel()
     counts = rng.poisson(activity(grid).ravel() @ matrix + randoms)
 
     events = listmode.events_from_sinogram(counts.reshape(geometry.shape), geometry, KEY).padded()
-    model = listmode.model(events, geometry, grid, factors=factors, mu=mu, background=background, fwhm_mm=6.0)
+    model = listmode.model(
+        events, geometry, grid, normalisation=factors, mu=mu, background=background, fwhm_mm=6.0
+    )
     result = jp.mlem(model, events.counts, 10)
 
     inside = np.broadcast_to(jp.projector(geometry, grid).field_of_view(), grid.shape).ravel()
@@ -66,7 +68,7 @@ def test_events_between_crystals_expect_what_their_merged_bins_do(tof):
     events = SCANNER.lines(*rng.integers(0, 96, (2, 300)), tof, tof and rng.integers(0, 3, 300)).padded()
     bins = listmode.bins_of_events(events, geometry)
     expected = joseph.project(*geometry.endpoints(), SOLID, [image], tof)[0].ravel()[bins] * (bins >= 0)
-    assert distance(listmode.model(events, geometry, SOLID, factors=1.0).mean(image), expected) < 1e-3
+    assert distance(listmode.model(events, geometry, SOLID, normalisation=1.0).mean(image), expected) < 1e-3
 
 
 def test_by_default_a_sinogram_counts_its_crystal_pairs():
@@ -78,25 +80,27 @@ def test_by_default_a_sinogram_counts_its_crystal_pairs():
 
 @pytest.mark.parametrize("is_table", [False, True], ids=["rings", "table"])
 def test_a_scanner_covers_every_pair_once(is_table, monkeypatch):
-    monkeypatch.setattr(parts, "_MOST_LINES", 2048)
+    monkeypatch.setattr(terms, "_BINS_IN_A_BLOCK", 2048)
     rng, crystals, image = np.random.default_rng(2), SCANNER.crystals_mm().reshape(-1, 3), activity(SOLID)
-    crystals = rng.permutation(crystals)[:95] + rng.normal(size=(95, 3)) if is_table else crystals
+    crystals = rng.permutation(crystals)[:95] + rng.uniform(-1, 1, (95, 3)) if is_table else crystals
     scanner = jp.Scanner.from_crystals(crystals) if is_table else SCANNER
     efficiency = rng.uniform(0.5, 1.5, len(crystals))
     start, end = np.triu_indices(len(crystals), 1)
     integrals = joseph.project(crystals[start], crystals[end], SOLID, [image])[0]
     factors = 3 * efficiency[start] * efficiency[end] * np.exp(-0.01 * integrals)
 
-    terms = {"factors": 3.0, "efficiencies": efficiency.reshape(scanner.rings, -1), "mu": 0.01 * image}
-    scan = listmode.Scan(scanner, SOLID, **terms)
+    keywords = {"factors": 3.0, "efficiencies": efficiency.reshape(scanner.rings, -1), "mu": 0.01 * image}
+    scan = listmode.Scan(scanner, SOLID, **keywords)
     model = scan.model(scanner.lines(end[:2048], start[:2048]))
     assert np.vdot(model.sensitivity(), image) == pytest.approx(factors @ integrals, 1e-3)
-    np.testing.assert_allclose(model.factors, factors[:2048], rtol=1e-4)
+    # Rings go through the sinogram projector, as a histogram does, and it has no lines along the axis.
+    has_bin = is_table | (start % 32 != end % 32)
+    np.testing.assert_allclose(model.factors, (has_bin * factors)[:2048], rtol=1e-4 if is_table else 2e-3)
     assert abs(len(scan.simulate(KEY, image, trues=4e4)) - 4e4) < 4 * 200
 
 
 def test_simulated_events_are_shuffled_poisson_counts(monkeypatch):
-    monkeypatch.setattr(parts, "_MOST_BINS", 300)
+    monkeypatch.setattr(terms, "_BINS_IN_A_BLOCK", 300)
     geometry, image = PARALLEL.with_tof(TOF), activity(FLAT)
     factors = np.random.default_rng(3).uniform(1, 2, PARALLEL.shape)
     mean = factors[None] * joseph.project(*geometry.endpoints(), FLAT, [image], TOF)[0] + 5
@@ -110,8 +114,8 @@ def test_simulated_events_are_shuffled_poisson_counts(monkeypatch):
 def test_background_is_shared_between_finer_tof_bins_or_taken_per_mm():
     start, end = (points[0, 7:8] for points in PARALLEL.endpoints())
     scan = listmode.Scan(PARALLEL, FLAT, tof=TOF, background=6.0)
-    assert scan.terms(jp.Lines(start, end, TOF, [2]))["background"] == pytest.approx(2)
-    assert scan.terms(jp.Lines(start, end, TOF, tof_mm=[1.0]))["background"] == pytest.approx(6 / 42)
+    assert scan.model(jp.Lines(start, end, TOF, [2])).background == pytest.approx(2)
+    assert scan.model(jp.Lines(start, end, TOF, tof_mm=[1.0])).background == pytest.approx(6 / 42)
 
 
 def test_lists_of_any_length_share_one_compiled_reconstruction():

@@ -5,20 +5,18 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 from tqdm import tqdm
 
-from jaxpet.geometry import TOF, ImageGrid, Lines, Scanner, SinogramGeometry
+from jaxpet.geometry import TOF, Events, ImageGrid, Lines, Scanner, SinogramGeometry
 from jaxpet.io.contents import Acquisition, Sinogram
 from jaxpet.listmode import Scan, bins_of_crystals
-from jaxpet.listmode.parts import Pairs, parts
-from jaxpet.physics import attenuation_factors
+from jaxpet.physics import pairs_per_bin
 
 Frame = tuple[float, float]
 Integers = Int[np.ndarray, " event"]
@@ -28,22 +26,6 @@ Binner = Callable[[np.ndarray], Integers]
 # A template may put the same crystals at another depth of interaction.
 _SAME_CRYSTAL = 0.05
 _WHOLE = (0.0, math.inf)
-
-
-@dataclass(frozen=True, eq=False)
-class Events:
-    """Coincidences in the file's order. Crystals are numbered `ring * crystals_per_ring + crystal`."""
-
-    start_crystal: Integers
-    end_crystal: Integers
-    is_prompt: Bool[np.ndarray, " event"]
-    tof_bin: Integers | None = None
-
-    def __len__(self) -> int:
-        return len(self.is_prompt)
-
-    def __getitem__(self, selection: slice | np.ndarray) -> "Events":
-        return Events(*(None if part is None else part[selection] for part in vars(self).values()))  # pyright: ignore
 
 
 class Totals(NamedTuple):
@@ -61,10 +43,15 @@ class Chunk(NamedTuple):
     covered_ms: tuple[float, float]
     size_bytes: int
 
-    def between(self, start_ms: float, end_ms: float) -> np.ndarray:
+    def between(self, start_ms: float, end_ms: float) -> "Chunk":
         edges = np.append(self.first_record, len(self.records))
         first, last = edges[np.searchsorted(self.times_ms, [start_ms, end_ms])]
-        return self.records[first:last]
+        return self._replace(
+            records=self.records[first:last], first_record=self.first_record.clip(first, last) - first
+        )
+
+    def times_s(self) -> Float[np.ndarray, " record"]:
+        return np.repeat(self.times_ms / 1000, np.diff(self.first_record, append=len(self.records)))
 
 
 class ListMode(abc.ABC):
@@ -75,6 +62,7 @@ class ListMode(abc.ABC):
     Attributes:
         scanner: Where the crystals are.
         tof: The events' time-of-flight bins, if they all share one even set.
+        is_timed: Whether the events have time of flight, in those bins or in others.
         position: How the patient lay, such as "HFS", if the file says.
         acquisition: The nuclide's half-life and the energy window, if the file says.
         has_rings: Whether the crystals form identical rings, as a sinogram needs.
@@ -87,6 +75,7 @@ class ListMode(abc.ABC):
     tof: TOF | None = None
     position: str | None
     acquisition: Acquisition
+    is_timed: bool = False
     has_rings: bool = True
     has_delayed: bool = True
     size_bytes: int
@@ -100,26 +89,37 @@ class ListMode(abc.ABC):
             own["max_ring_difference"] = None
         return SinogramGeometry(self.scanner, **(own | layout))
 
+    @property
+    def pairs(self) -> SinogramGeometry | Scanner:
+        """The geometry for a model of the events themselves, with each pair of crystals on its own."""
+        return self.geometry() if self.has_rings else self.scanner
+
     def chunks(self, frame_s: Frame | None = None) -> Iterator[Events]:
         """The events of a frame, a part at a time."""
-        return (self._decode(records) for records, _ in self._in_frames(_frames_ms([frame_s]), False))
+        return (self._events(part) for part, _ in self._in_frames(_frames_ms([frame_s]), False))
 
     def events(self, frame_s: Frame | None = None) -> Events:
         """All events of a frame, in memory."""
-        columns = zip(*(vars(part).values() for part in self.chunks(frame_s)), strict=True)
-        return Events(*(None if parts[0] is None else np.concatenate(parts) for parts in columns))  # pyright: ignore
+        return self.frame(frame_s)[0]
+
+    def frame(self, frame_s: Frame | None = None, *, progress: bool = False) -> tuple[Events, Acquisition]:
+        """All events of a frame, and the part of it that the file covers."""
+        parts, acquisition = [], self.acquisition
+        for part, times in self._in_frames(_frames_ms([frame_s]), progress):
+            parts.append(self._events(part))
+            acquisition = times or acquisition
+        return Events.concatenate(parts), acquisition
 
     def lines(self, events: Events | None = None) -> Lines:
         """The lines of `events`, with their time of flight. By default those of all prompts in the file."""
-        if events is None:
-            events = self.events()
-            events = events[events.is_prompt]
-        return self._lines(events)
+        events = self.events().prompts if events is None else events
+        return replace(events, tof=events.tof or self.tof).lines(self.scanner)
 
     def totals(self, frame_s: Frame | None = None, *, progress: bool = False) -> Totals:
         """How many events a frame has, and the part of it that the file covers."""
         prompts, events, acquisition = 0, 0, self.acquisition
-        for records, times in self._in_frames(_frames_ms([frame_s]), progress):
+        for part, times in self._in_frames(_frames_ms([frame_s]), progress):
+            records = part.records
             prompts, events = prompts + int(self._decode(records).is_prompt.sum()), events + len(records)
             acquisition = times or acquisition
         return Totals(prompts, events - prompts, acquisition)
@@ -144,7 +144,12 @@ class ListMode(abc.ABC):
     def factors(self, geometry: SinogramGeometry) -> Float[ArrayLike, "plane view radial"]:
         """Each bin's crystal pairs, without gaps, weighted by any efficiencies that the file holds."""
         self._check_geometry(geometry)
-        return self._factors(geometry)
+        normalisation = self.normalisation(geometry)
+        return pairs_per_bin(geometry) if normalisation is None else normalisation
+
+    def normalisation(self, geometry: SinogramGeometry | Scanner) -> Float[np.ndarray, "..."] | None:
+        """The `normalisation` for a model: the file's own efficiencies, or `None` if its format has none."""
+        return None
 
     def sensitivity(
         self, grid: ImageGrid, mu: ArrayLike | None = None, mu_grid: ImageGrid | None = None
@@ -153,24 +158,12 @@ class ListMode(abc.ABC):
 
         `mu` is in 1/mm, on `mu_grid` or else on `grid`. Time-of-flight bins are taken to cover the image.
         """
-        if self.has_rings:
-            geometry = self.geometry(tof=None)
-            return Scan(geometry, grid, factors=self.factors(geometry), mu=mu, mu_grid=mu_grid).sensitivity
-        total = jnp.zeros(grid.shape)
-        for part in tqdm(parts(self.scanner, 1), "Sensitivity", delay=2, leave=False):
-            assert isinstance(part, Pairs)
-            factors = self.efficiency(part.start, part.end)
-            if mu is not None:
-                factors = factors * attenuation_factors(part.projector(mu_grid or grid, None), mu)
-            total = (total + part.projector(grid, None).T(factors)).block_until_ready()
-        return total
+        pairs = self.geometry(tof=None) if self.has_rings else self.scanner
+        return Scan(pairs, grid, normalisation=self.normalisation(pairs), mu=mu, mu_grid=mu_grid).sensitivity
 
-    @abc.abstractmethod
     def efficiency(self, start_crystal: Integers, end_crystal: Integers) -> Float[np.ndarray, " event"]:
         """The efficiency of pairs of crystals, which is 0 if they cannot record a coincidence."""
-
-    @abc.abstractmethod
-    def _factors(self, geometry: SinogramGeometry) -> Float[ArrayLike, "plane view radial"]: ...
+        return self.scanner.in_coincidence(start_crystal, end_crystal).astype(np.float32)
 
     @abc.abstractmethod
     def _chunks(self) -> Generator[Chunk]: ...
@@ -178,9 +171,8 @@ class ListMode(abc.ABC):
     @abc.abstractmethod
     def _decode(self, records: np.ndarray) -> Events: ...
 
-    def _lines(self, events: Events) -> Lines:
-        tof_bin = None if self.tof is None else events.tof_bin
-        return self.scanner.lines(events.start_crystal, events.end_crystal, self.tof, tof_bin)
+    def _events(self, part: Chunk) -> Events:
+        return replace(self._decode(part.records), time_s=part.times_s())
 
     def _binner(self, geometry: SinogramGeometry) -> Binner:
         size, merged = math.prod(geometry.shape), self._merged_tof_bins(geometry.tof)
@@ -197,20 +189,18 @@ class ListMode(abc.ABC):
         self, geometry: SinogramGeometry, frames: list[Frame], progress: bool
     ) -> Iterator[Sinogram]:
         bins, counts = self._binner(geometry), None
-        for records, acquisition in self._in_frames(frames, progress):
+        for part, acquisition in self._in_frames(frames, progress):
             if counts is None:
                 # The last entry takes the events that have no bin.
                 counts = np.zeros(2 * math.prod(geometry.shape) + 1, np.int32)
-            np.add.at(counts, bins(records), np.int32(1))
+            np.add.at(counts, bins(part.records), np.int32(1))
             if acquisition is not None:
                 (delayed, prompts), counts = counts[:-1].reshape(2, *geometry.shape), None
                 yield Sinogram(
                     prompts, geometry, self.position, acquisition, delayed if self.has_delayed else None
                 )
 
-    def _in_frames(
-        self, frames: list[Frame], progress: bool
-    ) -> Iterator[tuple[np.ndarray, Acquisition | None]]:
+    def _in_frames(self, frames: list[Frame], progress: bool) -> Iterator[tuple[Chunk, Acquisition | None]]:
         """The records of each frame in parts. A frame's last part comes with its times."""
         waiting, began, ended, nothing = deque(frames), math.inf, -math.inf, None
         bar = tqdm(
@@ -219,13 +209,13 @@ class ListMode(abc.ABC):
         with bar, contextlib.closing(self._chunks()) as chunks:
             for chunk in chunks:
                 began, ended = min(began, chunk.covered_ms[0]), max(ended, chunk.covered_ms[1])
-                nothing = chunk.records[:0]
+                nothing = chunk.between(0, 0)
                 while waiting[0][1] <= chunk.times_ms[-1]:
                     yield chunk.between(*waiting[0]), self._timed(waiting.popleft(), began, ended)
                     if not waiting:
                         return
-                if len(records := chunk.between(*waiting[0])):
-                    yield records, None
+                if len((part := chunk.between(*waiting[0])).records):
+                    yield part, None
                 bar.update(chunk.size_bytes)
         if nothing is None:
             raise ValueError(f"{self.path} holds no events.")

@@ -9,15 +9,14 @@ import warnings
 from collections.abc import Generator
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Int
 
-from jaxpet.geometry import SinogramGeometry, scanners
+from jaxpet.geometry import Events, SinogramGeometry, scanners
 from jaxpet.io.interfile import binary
 from jaxpet.io.interfile.header import Header
 from jaxpet.io.interfile.scanner import scanner_name
 from jaxpet.io.interfile.sinogram import read_acquisition, siemens_order
-from jaxpet.io.listmode.base import Binner, Chunk, Events, Integers, ListMode
-from jaxpet.physics.normalisation import live_crystals, pairs_per_bin
+from jaxpet.io.listmode.base import Binner, Chunk, Integers, ListMode
 
 # Small enough for the temporaries to stay in cache.
 _CHUNK_WORDS = 2**16
@@ -64,10 +63,6 @@ class MmrListMode(ListMode):
         self._rings: Int[np.ndarray, "2 plane"] = np.array(stored.ring_pairs(), np.int32)[:, planes]
         self._crystals: Int[np.ndarray, "2 line"] = np.array(stored.crystal_pairs(), np.int32).reshape(2, -1)
 
-    def efficiency(self, start_crystal: Integers, end_crystal: Integers) -> Float[np.ndarray, " event"]:
-        live = live_crystals(self.scanner).ravel()
-        return (live[start_crystal] & live[end_crystal]).astype(np.float32)
-
     def _check_geometry(self, geometry: SinogramGeometry) -> None:
         super()._check_geometry(geometry)
         # Bins that the scanner never records would pass for lines without activity.
@@ -80,9 +75,6 @@ class MmrListMode(ListMode):
                 f"{self.path}: the mMR records ring differences up to {stored.max_ring_difference}, and "
                 f"{stored.radial_bins} radial bins. Use no more."
             )
-
-    def _factors(self, geometry: SinogramGeometry) -> Float[Array, "plane view radial"]:
-        return pairs_per_bin(geometry, live_crystals(self.scanner))
 
     def _chunks(self) -> Generator[Chunk]:
         now_ms, is_in_order = 0, True

@@ -9,13 +9,16 @@ from typing import Any, BinaryIO
 import numpy as np
 from jaxtyping import Float
 
-from jaxpet.geometry import Lines, SinogramGeometry
+from jaxpet.geometry import Events, Scanner, SinogramGeometry
 from jaxpet.io.contents import Acquisition
-from jaxpet.io.listmode.base import Chunk, Events, Integers, ListMode
+from jaxpet.io.listmode.base import Chunk, Integers, ListMode
 from jaxpet.io.listmode.petsird_scanner import Detectors, Efficiencies, Timing
 from jaxpet.io.patient import position_of_codes
+from jaxpet.physics.terms import view_blocks
 
 _CHUNK_EVENTS = 2**15
+# Working out one pair's efficiency takes the memory of this many bins.
+_BINS_FOR_A_PAIR = 32
 
 
 def is_petsird(path: Path) -> bool:
@@ -43,6 +46,7 @@ class PetsirdListMode(ListMode):
             self._detectors.has_rings,
             self._timing.tof,
         )
+        self.is_timed = self._timing.is_timed
         self.has_delayed = scanner.delayed_event_policy != petsird.CoincidencePolicy.NONE
         lying = vars(header.exam.patient_orientation).values() if header.exam else ()
         self.position = position_of_codes(code.code_value for code in lying)
@@ -52,25 +56,34 @@ class PetsirdListMode(ListMode):
     def efficiency(self, start_crystal: Integers, end_crystal: Integers) -> Float[np.ndarray, " event"]:
         return self._efficiencies(np.asarray(start_crystal), np.asarray(end_crystal))
 
-    def _factors(self, geometry: SinogramGeometry) -> Float[np.ndarray, "plane view radial"]:
+    def normalisation(self, geometry: SinogramGeometry | Scanner) -> Float[np.ndarray, "plane view radial"]:
+        if isinstance(geometry, Scanner):
+            geometry = SinogramGeometry.of_all_pairs(geometry)
+        else:
+            self._check_geometry(geometry)
         factors, planes = np.zeros(geometry.shape[-3:], np.float32), geometry.plane_of_rings()
-        crystals = np.array(geometry.crystal_pairs())
-        for rings in np.argwhere(planes >= 0):
-            start, end = crystals.reshape(2, -1) + rings[:, None] * self.scanner.crystals_per_ring
-            factors[planes[*rings]] += self.efficiency(start, end).reshape(crystals.shape[1:]).sum(axis=1)
+        views, live = np.array(geometry.view_indices), geometry.scanner.live_crystals().ravel()
+        for block, count in view_blocks(len(views), _BINS_FOR_A_PAIR * geometry.mash * geometry.radial_bins):
+            crystals = np.array(geometry.crystals_in(views[block[:count]]))
+            for rings in np.argwhere(planes >= 0):
+                ends = crystals.reshape(2, -1) + rings[:, None] * geometry.scanner.crystals_per_ring
+                # A crystal has no coincidences with itself.
+                start, end = ends * live[ends].all(axis=0)
+                pairs = self.efficiency(start, end).reshape(crystals.shape[1:])
+                factors[planes[*rings], block[:count]] += pairs.sum(axis=1)
         return factors
 
     def _decode(self, records: np.ndarray) -> Events:
         start, end, is_prompt, tof_bin = records.T
-        return Events(start, end, is_prompt > 0, tof_bin if self._timing.is_timed else None)
-
-    def _lines(self, events: Events) -> Lines:
-        lines = super()._lines(events)
-        if self.tof is not None or events.tof_bin is None:
-            return lines
-        kinds = self._detectors.kind[events.start_crystal], self._detectors.kind[events.end_crystal]
-        position_mm, fwhm_mm = self._timing.per_event(*kinds, events.tof_bin)
-        return Lines(lines.start, lines.end, tof_mm=position_mm, tof_fwhm_mm=fwhm_mm)
+        if not self._timing.is_timed:
+            return Events(start, end, is_prompt > 0)
+        if self.tof is not None:
+            return Events(start, end, is_prompt > 0, tof_bin, tof=self.tof)
+        kind = self._detectors.kind
+        position_mm, fwhm_mm = self._timing.per_event(kind[start], kind[end], tof_bin)
+        return Events(
+            start, end, is_prompt > 0, tof=self._timing.window, tof_mm=position_mm, tof_fwhm_mm=fwhm_mm
+        )
 
     def _chunks(self) -> Generator[Chunk]:
         with self.path.open("rb") as file:

@@ -55,7 +55,7 @@ class Timing:
     def __init__(self, information: Any) -> None:
         kinds = len(information.scanner_geometry.replicated_modules)
         self.bins, self._first = np.zeros((2, kinds, kinds), int)
-        centres, widths, even = [], [], set()
+        centres, widths, even, windows = [], [], set(), []
         for second, first in itertools.combinations_with_replacement(range(kinds), 2):
             edges = information.tof_bin_edges[first][second].edges.astype(float)
             fwhm_mm, steps = float(information.tof_resolution[first][second]), np.diff(edges)
@@ -64,10 +64,14 @@ class Timing:
             # A bin's width adds to the kernel's, as the variance of a uniform distribution.
             spread = np.hypot(fwhm_mm, FWHM_PER_SIGMA * steps / math.sqrt(12))
             widths += list(spread) if len(steps) > 1 else [_UNTIMED_FWHM_MM]
+            if len(steps) > 1:
+                windows.append(TOF(1, 2 * np.abs(edges).max(), fwhm_mm))
             is_even = len(steps) > 1 and np.ptp(steps) < _SAME_MM and abs(edges[0] + edges[-1]) < _SAME_MM
             even.add(TOF(len(steps), float(steps.mean()), fwhm_mm) if is_even else None)
         self.is_timed = bool(self.bins.max() > 1)
         self.tof: TOF | None = even.pop() if len(even) == 1 else None
+        # The range of all events' positions.
+        self.window = max(windows, key=lambda tof: tof.bin_mm, default=None)
         self._table = np.array([centres, widths], np.float32)
 
     def per_event(self, first: Integers, second: Integers, tof_bin: Integers) -> Float[np.ndarray, "2 event"]:

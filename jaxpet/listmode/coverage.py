@@ -1,0 +1,255 @@
+"""Whether the counts show activity outside the image's grid, or a body that the attenuation map lacks.
+
+Lines that miss the activity still count scatter and randoms, which need not be modelled. But those vary
+slowly from line to line, whereas the counts fall abruptly at the edge of a body. So this sums nearly direct
+lines into radial profiles, for each slab along z and each direction, and looks for such edges.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Float, Int
+
+from jaxpet._checks import is_traced
+from jaxpet._mapped import release
+from jaxpet.geometry import Events, ImageGrid, Lines, ParallelBeam
+from jaxpet.geometry.field_of_view import FieldOfView
+from jaxpet.geometry.sinogram import Geometry
+from jaxpet.geometry.views import offsets_from_axis
+from jaxpet.listmode.conversion import histogram
+from jaxpet.phantoms.phantom import WATER_MU
+from jaxpet.physics.maps import AIR_MU
+from jaxpet.physics.terms import PerBin, Term, on_views, view_blocks
+
+# Sums of counts, expected background and normalisation.
+Profiles = Float[np.ndarray, "3 slab direction step"]
+
+_DIRECTIONS = 24
+# A step of a profile is about 10 mm in a clinical scanner.
+_STEPS_IN_A_RADIUS = 32
+# Beyond this share of the radius, coincidence rules that the scanner does not state make edges of their own.
+_WIDEST = 0.8
+# A nearly direct line climbs at most this many steps.
+_MOST_CLIMB = 4
+# Large sinograms are sampled: the most lines to work out factors for, and the most to sum.
+_MOST_LINES, _MOST_SUMMED = 2**25, 2**22
+# An edge halves the net counts within two steps, by this share of their usual level and beyond doubt.
+_LEAST_FALL, _LEAST_SIGMAS = 0.05, 6.0
+# A source narrower than this many steps may be in air, and attenuates little in any case.
+_BODY_STEPS = 4
+
+
+class GridTooSmallError(ValueError):
+    """The image's grid cuts through activity. `grid` is a larger one, on the same voxels, that does not."""
+
+    def __init__(self, message: str, grid: ImageGrid | None = None) -> None:
+        super().__init__(message)
+        self.grid = grid
+
+
+def can_check(*inputs: Any) -> bool:
+    """Whether values can be read. Under `jit` even those worked out from concrete inputs cannot."""
+    return not is_traced(inputs, jnp.negative(0.0))
+
+
+class Coverage:
+    """The checks for one scan, whose set-up serves any number of its frames."""
+
+    def __init__(self, geometry: Geometry, normalisation: PerBin, background: PerBin) -> None:
+        self._geometry, self._field = geometry, FieldOfView.of(geometry)
+        self._sample_lines()
+        self._background = self._summed_tof(background)
+        self._normalisation = self._summed_tof(normalisation)
+
+    def check(self, prompts: Any, grid: ImageGrid, mu: ArrayLike | None, mu_grid: ImageGrid) -> None:
+        """Raise if the prompts show a body that `mu` lacks, or activity outside `grid`."""
+        is_list = isinstance(prompts, Events | Lines)
+        counts = self._kept(histogram(prompts, self._sample)) if is_list else self._summed_tof(prompts)
+        profiles = self._profiles(counts, self._slab)
+        net, weight = (profiles[0] - profiles[1]).sum(axis=0), profiles[2].sum(axis=0)
+        seen = (weight > 0) & (net > 0)
+        if not seen.any():
+            return
+        usual_level = np.average(net[seen] / weight[seen], weights=net[seen])
+        if mu is not None and np.max(mu) > AIR_MU:
+            self._check_map(profiles, np.asarray(mu), mu_grid, usual_level)
+        self._check_grid(counts, grid, usual_level)
+
+    def _sample_lines(self) -> None:
+        geometry = self._geometry.with_tof(None)
+        if isinstance(geometry, ParallelBeam):
+            radius_mm, bin_mm, z = geometry.fov_radius_mm / _WIDEST, geometry.bin_mm, np.zeros((2, 1))
+        else:
+            scanner, z = geometry.scanner, np.array(geometry.axial_endpoints())
+            radius_mm = scanner.radius_mm
+            bin_mm = geometry.arc_bin_mm or math.pi * radius_mm / scanner.crystals_per_ring
+        self._step_mm = max(radius_mm / _STEPS_IN_A_RADIUS, bin_mm)
+        self._steps = math.ceil(min(self._field.radius_mm, _WIDEST * radius_mm) / self._step_mm)
+        climb_mm = np.abs(z[1] - z[0])
+        most_climb_mm = max(_MOST_CLIMB * self._step_mm, climb_mm.min())
+        self._planes = np.flatnonzero(climb_mm <= most_climb_mm)
+
+        lines = math.prod(geometry.shape[-2:])
+        stride = math.ceil(lines * max(len(climb_mm) / _MOST_LINES, len(self._planes) / _MOST_SUMMED))
+        self._stride = max(1, min(stride, geometry.shape[-2] * 2 // _DIRECTIONS))
+        self._sample = sample = geometry.subset(0, self._stride)
+        self._z_mm = z[:, self._planes, None, None]
+        start, end = sample.endpoints() if isinstance(sample, ParallelBeam) else sample.transaxial_endpoints()
+        if (
+            not isinstance(sample, ParallelBeam)
+            and (offsets := sample.scanner.crystal_offsets_mm()) is not None
+        ):
+            rings = np.array(sample.ring_pairs(), int)[:, self._planes, None, None]
+            self._z_mm = self._z_mm + offsets[rings, np.array(sample.crystal_pairs())[:, None, :, 0], 0]
+
+        self._chord_mm = np.linalg.norm(end - start, axis=-1)
+        with np.errstate(invalid="ignore"):
+            signed_mm = np.nan_to_num(offsets_from_axis(start, end), nan=radius_mm)
+        # The angle, from +x towards +y, of the way from the axis to the line.
+        self._angle = np.arctan2(end[..., 1] - start[..., 1], start[..., 0] - end[..., 0]) + np.pi * (
+            signed_mm < 0
+        )
+        self._offset_mm = np.abs(signed_mm)
+        direction = np.rint(self._angle * _DIRECTIONS / (2 * np.pi)).astype(int) % _DIRECTIONS
+        step = (self._offset_mm / self._step_mm).astype(int)
+        self._cell = direction * self._steps + step
+        self._is_used = (step < self._steps) & (np.abs(self._z_mm[1] - self._z_mm[0]) <= most_climb_mm)
+        self._slab = (
+            ((self._z_mm.mean(axis=0) - self._field.low_z_mm) / self._step_mm).astype(int).clip(min=0)
+        )
+
+    def _kept(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, *values.shape[-2:])[self._planes]
+
+    def _summed_tof(self, values: PerBin) -> Float[np.ndarray, "plane view radial"]:
+        """The values of the sampled lines."""
+        shape, has_tof = self._geometry.shape, self._geometry.tof is not None
+
+        def summed(part: np.ndarray, views: slice) -> np.ndarray:
+            total = np.zeros((), np.float32)
+            for one_bin in part if has_tof else [part]:
+                total = total + self._kept(one_bin[..., views, :]).astype(np.float32)
+                release(values)
+            return total
+
+        if not isinstance(values, Term):
+            return summed(np.broadcast_to(values, shape), np.s_[:: self._stride])
+        views, parts = np.arange(0, shape[-2], self._stride), []
+        for block, count in view_blocks(len(views), math.prod(values.shape) // shape[-2]):
+            part = np.broadcast_to(on_views(values, views[block]), (*shape[:-2], len(block), shape[-1]))
+            parts.append(summed(part, np.s_[:count]))
+        return np.concatenate(parts, axis=1)
+
+    def _profiles(self, counts: np.ndarray, slab: Int[np.ndarray, "..."]) -> Profiles:
+        """Sums over the lines of each slab. Those with a slab of -1 are left out."""
+        used = self._is_used & (slab >= 0) & (self._normalisation > 0)
+        shape = (int(slab.max(initial=0)) + 1, _DIRECTIONS, self._steps)
+        cell = np.broadcast_to(slab * math.prod(shape[1:]) + self._cell, used.shape)[used]
+        columns = (counts, self._background, self._normalisation)
+        return np.array(
+            [np.bincount(cell, values[used], math.prod(shape)).reshape(shape) for values in columns]
+        )
+
+    def _check_grid(self, counts: np.ndarray, grid: ImageGrid, usual_level: float) -> None:
+        # A projector reaches one voxel beyond the outermost centres.
+        reach_mm, centre_mm = (np.array(grid.size_mm) + grid.voxel_mm) / 2, grid.center_mm
+        sin, cos = np.sin(self._angle), np.cos(self._angle)
+        from_centre_mm = np.abs(self._offset_mm - centre_mm[-2] * sin - centre_mm[-1] * cos)
+        beside, below, above = range(3)
+        side = np.where(from_centre_mm >= reach_mm[-2] * np.abs(sin) + reach_mm[-1] * np.abs(cos), beside, -1)
+        if grid.ndim == 3:
+            width_mm = 2 * np.hypot(*(np.abs(centre_mm[1:]) + reach_mm[1:]))
+            climb_mm = np.abs(self._z_mm[1] - self._z_mm[0]) * width_mm / np.maximum(self._chord_mm, width_mm)
+            height_mm = self._z_mm.mean(axis=0) - centre_mm[0]
+            is_clear = np.abs(height_mm) - climb_mm / 2 >= 0.999 * reach_mm[0] - 0.001 * grid.voxel_mm[0]
+            side = np.where(is_clear, np.where(height_mm < 0, below, above), side)
+        profiles = self._profiles(counts, side)
+        edges = _edges(profiles, usual_level) | _edges(profiles.sum(axis=2, keepdims=True), usual_level)
+        if not edges.any():
+            return
+        radius_mm = (np.flatnonzero(edges.any(axis=(0, 1)))[-1] + 3) * self._step_mm
+        bounds = [(-radius_mm, radius_mm)] * 2
+        if grid.ndim == 3:
+            is_short = edges[below:].any()
+            bounds.insert(0, self._field[1:] if is_short else (centre_mm[0],) * 2)
+        larger = grid.covering(bounds)
+        where = "beyond its end slices" if edges[below:].any() else f"up to {radius_mm:.0f} mm from the axis"
+        raise GridTooSmallError(
+            f"The grid cuts through activity: the counts show some {where}. "
+            f"Reconstruct on ImageGrid({larger.shape}, {larger.voxel_mm}, {larger.center_mm}), and crop the "
+            "result with `io.resample`.",
+            larger,
+        )
+
+    def _check_map(self, profiles: Profiles, mu: np.ndarray, grid: ImageGrid, usual_level: float) -> None:
+        profiles = profiles * ~self._shadow(mu, grid, profiles.shape[1])
+        # Pooling finds a body in fewer counts.
+        for axes in ((), (1,), (1, 2)):
+            pooled = profiles.sum(axis=axes, keepdims=True)
+            levels, edges = _levels(pooled), _edges(pooled, usual_level)
+            for slab in np.flatnonzero(edges.any(axis=(1, 2))):
+                # Only towards the outermost edge is a narrow source not smeared over many steps.
+                step = np.flatnonzero(edges[slab].any(axis=0))[-1]
+                towards = levels[slab, np.where(edges[slab, :, step], levels[slab, :, step], 0).argmax()]
+                inwards = towards[max(0, step + 1 - _BODY_STEPS) : step + 1]
+                # The innermost step may lie in the shadow of a map that cuts the body.
+                is_filled = inwards > np.nanmax(inwards) / 3
+                if (
+                    len(inwards) == _BODY_STEPS
+                    and is_filled[1:].all()
+                    and (is_filled[0] or np.isnan(inwards[0]))
+                ):
+                    z_mm = self._field.low_z_mm + (slab + 0.5) * self._step_mm
+                    near = "" if axes or grid.ndim == 2 else f", near z = {z_mm:.0f} mm"
+                    raise ValueError(
+                        "The counts show a body that the attenuation map lacks, up to "
+                        f"{(step + 1) * self._step_mm:.0f} mm from the axis{near}. Give a map of the whole "
+                        "body, arms included, and check that it lines up with the scan."
+                    )
+
+    def _shadow(self, mu: np.ndarray, grid: ImageGrid, slabs: int) -> Bool[np.ndarray, "slab direction step"]:
+        """Where lines cross more than a step of water, in the slab or its neighbours."""
+        *z, y, x = grid.axes_mm()
+        middles_mm = self._field.low_z_mm + (np.arange(slabs) + 0.5) * self._step_mm
+        is_near = np.ones((slabs, 1), bool)
+        if z:
+            is_near = np.abs(middles_mm[:, None] - z[0]) <= 1.5 * self._step_mm + grid.voxel_mm[0]
+        slices = mu.reshape(-1, len(y) * len(x))
+        footprints = np.array([slices[near].max(axis=0, initial=0) for near in is_near])
+        water_mm2 = footprints * (math.prod(grid.voxel_mm[-2:]) / WATER_MU)
+        # The borders and the middle of each direction.
+        angles = (np.arange(2 * _DIRECTIONS + 1) - 1) * np.pi / _DIRECTIONS
+        thickness_mm = np.empty((slabs, len(angles), self._steps))
+        width_mm = max(self._step_mm, *grid.voxel_mm[-2:])
+        for index, angle in enumerate(angles):
+            offset_mm = (y[:, None] * np.sin(angle) + x * np.cos(angle)).ravel().astype(np.float32)
+            apart_mm = np.abs(
+                offset_mm[:, None] - (np.arange(self._steps, dtype=np.float32) + 0.5) * self._step_mm
+            )
+            thickness_mm[:, index] = water_mm2 @ (apart_mm <= width_mm / 2) / width_mm
+        is_thick = thickness_mm > self._step_mm
+        return is_thick[:, :-1:2] | is_thick[:, 1::2] | is_thick[:, 2::2]
+
+
+def _levels(profiles: Profiles) -> Float[np.ndarray, "slab direction step"]:
+    """Net counts for a unit of normalisation, or NaN where there are no lines."""
+    counts, background, normalisation = profiles
+    return (counts - background) / np.where(normalisation > 0, normalisation, np.nan)
+
+
+def _edges(profiles: Profiles, usual_level: float) -> Bool[np.ndarray, "slab direction step"]:
+    """The steps beyond which the counts fall as they do at the edge of a body."""
+    levels, edges = _levels(profiles), np.zeros(profiles.shape[1:], bool)
+    counts, weight = profiles[0], np.where(profiles[2] > 0, profiles[2], np.nan)
+    for ahead in (1, 2):
+        inner, outer = np.s_[..., :-ahead], np.s_[..., ahead:]
+        fall = levels[inner] - np.maximum(levels[outer], 0)
+        # Poisson noise, were both steps to count at one rate.
+        variance = (counts[inner] + counts[outer]) / (weight[inner] * weight[outer])
+        least = np.maximum(
+            np.maximum(levels[inner] / 2, _LEAST_FALL * usual_level), _LEAST_SIGMAS * np.sqrt(variance)
+        )
+        edges[inner] |= fall > least
+    return edges
