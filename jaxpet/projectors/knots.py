@@ -17,19 +17,25 @@ from jaxpet.operators.rows import block_elements, even_parts
 # the documented 2e-2 and 1e-3.
 _POINT_ERROR = 1.5e-2
 _NOISE_ERROR = 6e-4
+# A point's squared relative error is `m^3` over this, for knots `m` voxels apart in z.
+_TENT_DIVISOR = 10
+# The share of that which an image of noise shows in one step.
+_NOISE_SHARE = 0.2
 
 
-def knots_per_line(climb: Float[np.ndarray, " plane"], steps: float) -> float:
-    """The knots over a whole line for planes that climb so many voxels, with `steps` steps in a typical bin.
+def knots_per_line(delta_z: Float[np.ndarray, " plane"], steps: float) -> float:
+    """The knots over a whole line for planes that cross `delta_z` slices, with `steps` in a typical bin.
 
-    A voxel's weight along a line is a tent, and knots `m` voxels of climb apart cut its three corners: that
+    A voxel's weight along a line is a tent, and knots `m` voxels apart in z cut its three corners: that
     leaves a relative error of `sqrt(m^3 / 10)`. A point may lie on any slope. Noise meets all planes, and
     its error averages over the steps.
     """
     slopes = np.linspace(0, 1, 101)
-    spread = np.interp(slopes, np.linspace(0, 1, len(climb)), np.sort(np.abs(climb))) ** 3
+    spread = np.interp(slopes, np.linspace(0, 1, len(delta_z)), np.sort(np.abs(delta_z))) ** 3
     worst = max(spread.mean(), spread[-1] / 4)
-    return max(worst / 10 / _POINT_ERROR**2, spread.mean() / 10 * 0.2 / steps / _NOISE_ERROR**2) ** (1 / 3)
+    for_points = worst / _TENT_DIVISOR / _POINT_ERROR**2
+    for_noise = spread.mean() / _TENT_DIVISOR * _NOISE_SHARE / steps / _NOISE_ERROR**2
+    return max(for_points, for_noise) ** (1 / 3)
 
 
 def place_knots(first: float, last: float, per_line: float) -> Float[np.ndarray, " knot"]:

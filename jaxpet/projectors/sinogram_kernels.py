@@ -28,16 +28,16 @@ class SinogramTables(NamedTuple):
     lines: Steps  # each (view, radial)
     to_planes: SparseRows | None  # None where the knots already are the result
     from_planes: SparseRows | None
-    climb_mm: Float[Array, " plane"]
+    delta_z_mm: Float[Array, " plane"]
     nodes: TofNodes | None
 
     @property
     def sinogram_shape(self) -> tuple[int, ...]:
-        return (1 if self.nodes is None else self.nodes.tof.bins, len(self.climb_mm), *self.lines.low.shape)
+        return (1 if self.nodes is None else self.nodes.tof.bins, len(self.delta_z_mm), *self.lines.low.shape)
 
     def thawed(self) -> "SinogramTables":
         """With the small tables as floats. The sparse matrices thaw what they read."""
-        return self._replace(lines=thaw(self.lines), climb_mm=thaw(self.climb_mm), nodes=thaw(self.nodes))
+        return self._replace(lines=thaw(self.lines), delta_z_mm=thaw(self.delta_z_mm), nodes=thaw(self.nodes))
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class SinogramKernels:
 
             shape = (planes, size * batch) if tables.nodes is None else (planes, bins, size * batch)
             values = self._over_windows(lines, add_window, jnp.zeros_like(image, shape=shape))
-            values = values.reshape(planes, bins, size, batch) * _step_lengths(tables.climb_mm, lines)
+            values = values.reshape(planes, bins, size, batch) * _step_lengths(tables.delta_z_mm, lines)
             return jax.lax.dynamic_update_slice_in_dim(sinogram, values.swapaxes(0, 1), first, 2)
 
         blank = jnp.zeros_like(image, shape=(bins, planes, views * radial, batch))
@@ -94,7 +94,7 @@ class SinogramKernels:
             first, lines = _block_of(tables.lines, block, size)
             # The last block overlaps the one before, and must not count those lines again.
             is_new = (first + jnp.arange(size) >= block * size)[None, None, :, None]
-            weights = jnp.where(is_new, _step_lengths(tables.climb_mm, lines), 0)
+            weights = jnp.where(is_new, _step_lengths(tables.delta_z_mm, lines), 0)
             values = materialise(
                 lambda: (
                     jax.lax.dynamic_slice_in_dim(sinogram, first, size, 2).swapaxes(0, 1) * weights
@@ -164,6 +164,6 @@ def _block_of(lines: Steps, block: Array, size: int) -> tuple[Array, Steps]:
     )
 
 
-def _step_lengths(climb_mm: Float[Array, " plane"], lines: Steps) -> Float[Array, "plane 1 line 1"]:
-    obliquity = jnp.sqrt(1 + (climb_mm[:, None] / lines.length_mm[None]) ** 2)
+def _step_lengths(delta_z_mm: Float[Array, " plane"], lines: Steps) -> Float[Array, "plane 1 line 1"]:
+    obliquity = jnp.sqrt(1 + (delta_z_mm[:, None] / lines.length_mm[None]) ** 2)
     return (obliquity * lines.step_mm[None])[:, None, :, None]

@@ -23,19 +23,24 @@ KNOTS_PER_NODE = 3
 _MOST_NODES = 16
 # The kernel is cut where 6e-5 of it remains.
 _SIGMAS = 4.0
+# The nodes' greatest spacing, in sigmas of the kernel as a bin widens it, at which they still resolve it.
+_RESOLVING_SPACING = 0.65
+# The same in the kernel's own sigmas. The spline then takes a sixth of its variance, and leaves the rest.
+_NARROWING_SPACING = 0.8
 
 
 def node_spacing_mm(tof: TOF) -> float:
     """Fine enough for the kernel as widened by a bin, and for a narrowed kernel to remain."""
-    return min(0.65 * math.sqrt(tof.sigma_mm**2 + tof.bin_mm**2 / 12), 0.8 * tof.sigma_mm)
+    widened_mm = math.sqrt(tof.sigma_mm**2 + tof.bin_mm**2 / 12)
+    return min(_RESOLVING_SPACING * widened_mm, _NARROWING_SPACING * tof.sigma_mm)
 
 
 class TofNodes(Module):
-    """Planes that climb alike have lines of one length, so they form a family that shares its kernel."""
+    """Planes of the same slope have lines of one length, so they form a family that shares its kernel."""
 
     fractions: Float[Array, "window node"]  # from the line's midpoint
     spread: Float[Array, ""]  # the variance that knots and nodes add, in squared fractions of a line
-    climb_mm: Float[Array, " family"]
+    delta_z_mm: Float[Array, " family"]
     family: Int[Array, " plane"]
     tof: TOF = eqx.field(static=True)
 
@@ -45,26 +50,26 @@ class TofNodes(Module):
         tof: TOF,
         knots: Float[np.ndarray, " knot"],
         longest_mm: float,
-        climb_mm: Float[np.ndarray, " plane"],
+        delta_z_mm: Float[np.ndarray, " plane"],
         depth: int,
     ) -> tuple["TofNodes", Windows, int, Float[np.ndarray, "node knot"]]:
         """The nodes, their windows, the knot that those begin on, and how nodes share a window's knots."""
         knot_spacing = knots[1] - knots[0]
         # A whole number of knots to a node makes the spline's moments exact on them.
         per_node = max(1, math.floor(node_spacing_mm(tof) / longest_mm / knot_spacing + 1e-6))
-        most = max(TAPS, window_rows() // max(len(climb_mm), per_node * depth))
+        most = max(TAPS, window_rows() // max(len(delta_z_mm), per_node * depth))
         count, nodes = even_parts(math.ceil((len(knots) - 1) / per_node) + 2, min(most, _MOST_NODES))
         windows = Windows(count, (nodes + 2) * per_node - 1, nodes * per_node)
         distance = np.abs((np.arange(windows.size) + 1) / per_node - np.arange(nodes)[:, None] - 1.5)
         shares = np.where(distance < 0.5, 0.75 - distance**2, np.maximum(0, 1.5 - distance) ** 2 / 2)
 
-        # Climbs that differ by this little move no bin by more than a thousandth of the kernel's width.
-        _, family = np.unique(np.round(np.abs(climb_mm) / (0.004 * tof.sigma_mm)), return_inverse=True)
+        # Slopes that differ by this little move no bin by more than a thousandth of the kernel's width.
+        _, family = np.unique(np.round(np.abs(delta_z_mm) / (0.004 * tof.sigma_mm)), return_inverse=True)
         spacing = per_node * knot_spacing
         arrays = (
             knots[0] + spacing * (np.arange(count * nodes).reshape(count, nodes) - 0.5) - 0.5,
             np.array(spacing**2 / 4 + knot_spacing**2 / 6),
-            np.bincount(family, np.abs(climb_mm)) / np.bincount(family),
+            np.bincount(family, np.abs(delta_z_mm)) / np.bincount(family),
             family.astype(np.int32),
         )
         return cls(*freeze(arrays), tof=tof), windows, 1 - 2 * per_node, shares
@@ -83,7 +88,7 @@ class TofNodes(Module):
         self, window: Int[Array, ""], length_mm: Float[Array, " lane"], bins: Float[Array, "plane bin lane"]
     ) -> Float[Array, "plane node lane"]:
         count = self.tof.bins
-        longest_mm = jnp.hypot(length_mm.max(), self.climb_mm.max())
+        longest_mm = jnp.hypot(length_mm.max(), self.delta_z_mm.max())
         reached_mm = self.fractions[window][None] * jnp.stack([length_mm.min(), longest_mm])[:, None]
         low, high = (
             (count / 2 + mm / self.tof.bin_mm).clip(0, count).astype(jnp.int32)
@@ -109,7 +114,7 @@ class TofNodes(Module):
         """Each node's share for the bins between `edges`."""
 
         def kernel() -> tuple[Array, Array, Array]:
-            length = jnp.sqrt(length_mm[None] ** 2 + self.climb_mm[:, None] ** 2)[:, None, None]
+            length = jnp.sqrt(length_mm[None] ** 2 + self.delta_z_mm[:, None] ** 2)[:, None, None]
             per_mm = jax.lax.rsqrt(2 * (self.tof.sigma_mm**2 - self.spread * length**2))
             return length, per_mm, (edges.astype(length.dtype) - self.tof.bins / 2) * self.tof.bin_mm
 
