@@ -76,7 +76,7 @@ def test_other_models_and_wrong_counts_pass_through():
 def test_a_new_length_compiles_nothing():
     def use(length):
         model = model_of(length)
-        A, counts = model.operator, np.ones(length, np.uint8)
+        A, counts = model.operator, EVENTS[:length].counts
         return A(IMAGE), A.T(FACTORS[:length]), padded(model, counts)
 
     whole, *_ = use(60)
