@@ -3,20 +3,20 @@
 import dataclasses
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxpet.geometry import ImageGrid, Lines, SinogramGeometry
 from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.operators.frozen import Table, freeze, thaw
 from jaxpet.projectors.lines import LineProjector
 
 
 class PairProjector(LinearOperator):
     """Makes the lines of its views only when it is applied, since a table of all would not fit in memory."""
 
-    crystals_mm: Float[Array, "crystal 3"]
+    crystals_mm: Table  # (crystal, 3)
     views: Int[Array, " view"]
     geometry: SinogramGeometry = eqx.field(static=True)
     grid: ImageGrid = eqx.field(static=True)
@@ -24,7 +24,7 @@ class PairProjector(LinearOperator):
     @classmethod
     def of(cls, geometry: SinogramGeometry, grid: ImageGrid) -> "PairProjector":
         tables = (geometry.scanner.crystals_mm()[0], np.array(geometry.view_indices, np.int32))
-        return cls(*jax.device_put(tables), geometry=geometry, grid=grid)
+        return cls(*freeze(tables), geometry=geometry, grid=grid)
 
     @property
     def in_shape(self) -> Shape:
@@ -39,7 +39,7 @@ class PairProjector(LinearOperator):
         return -2
 
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        crystals_mm = jax.lax.stop_gradient(self.crystals_mm)
+        crystals_mm = thaw(self.crystals_mm)
         start, end = (crystals_mm[jnp.ravel(crystal)] for crystal in self.geometry.crystals_in(self.views))
         lines = LineProjector.of(Lines(start, end, self.geometry.tof), self.grid)
         return lines.apply(x).reshape(self.out_shape)

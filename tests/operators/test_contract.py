@@ -13,6 +13,7 @@ import scipy.sparse
 
 import jaxpet as jp
 from jaxpet.projectors import detector_ring
+from jaxpet.projectors.pairs import PairProjector
 
 FLAT, VOLUME = jp.ImageGrid((4, 5), (2.0, 3.0)), jp.ImageGrid((2, 3, 4), (5.0, 7.0, 6.0), (1.0, 0.0, -2.0))
 SCANNER = jp.Scanner.cylinder(radius_mm=25.0, crystals_per_ring=8, rings=2, ring_spacing_mm=6.0)
@@ -55,6 +56,7 @@ OPERATORS = {
 # These have tests of their own for the contract's mathematics.
 OTHERS = {
     "motion": lambda: jp.RigidMotion(FLAT, (0.5, 1.0), 3.0),
+    "crystal pairs": lambda: PairProjector.of(jp.SinogramGeometry(SCANNER, 3), VOLUME),
     "detector ring": lambda: detector_ring(FLAT, 6, 20.0),
     "events": lambda: jp.projector(jp.Lines(*ENDS, tof_mm=ENDS[0, :, 0], tof_fwhm_mm=9.0), VOLUME),
     "steep sinogram": lambda: jp.projector(

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxpet as jp
-from jaxpet import listmode, physics
+from jaxpet import listmode
 from jaxpet.geometry import Events
 from jaxpet.physics import terms
 from jaxpet.physics.normalisation import PairSums
