@@ -191,20 +191,14 @@ def test_an_exact_fit_recovers_an_image_of_the_exponential_form():
     assert not result.image[matrix[0] > 0].any()
 
 
-def test_hard_cases_go_on_to_newton_and_claim_only_what_they_reach():
-    outcomes = []
-    for seed in range(6):
-        matrix, r, counts, measure = scan(seed, 1e6, 3, used=26, peak=0.3)
-        model = model_of(matrix, r)
-        bound = 1.05 * float(quietly(model, counts, 0, measure).deviance) + 0.05
-        result = quietly(model, counts, bound, measure)
-        assert result.regime == Regime.ACTIVE
-        if result.status == Status.OK:
-            assert (
-                distance(result.image, solve_conditions(matrix, r, counts, measure, bound, result)[0]) < 1e-3
-            )
-            outcomes.append(result.pairs > result.iterations + 2)
-    assert any(outcomes)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_bound_just_above_the_least_deviance_is_met(seed):
+    matrix, r, counts, measure = scan(seed, 1e6, 3, used=26, peak=0.3)
+    model = model_of(matrix, r)
+    bound = 1.05 * float(quietly(model, counts, 0, measure).deviance) + 0.05
+    result = maxent(model, counts, bound, measure)
+    assert (result.status, result.regime) == (Status.OK, Regime.ACTIVE)
+    assert distance(result.image, solve_conditions(matrix, r, counts, measure, bound, result)[0]) < 1e-3
 
 
 def test_a_run_that_is_cut_short_says_so():
@@ -247,18 +241,66 @@ def test_dead_bins_excluded_voxels_and_empty_scans():
         assert not result.image.any()
 
 
-def test_the_default_bound_is_the_expected_deviance_of_an_em_fit_or_just_above_its_own():
-    for used, misfit in ((VOXELS, 1), (8, 3)):
-        matrix, r, counts, _ = scan(8, 60, background=0.1, used=used)
-        counts[::2] *= misfit**2
-        model = model_of(matrix, r)
-        mean = model.mean(jp.mlem(model, counts, 100).image)
-        expected = float(expected_deviance(mean).sum())
-        floor = deviance_of(counts, mean) + np.sqrt(2 * expected)
-        result = maxent(model, counts, measure=UNIFORM)
-        assert (floor > expected) == (misfit > 1)
-        assert result.bound == pytest.approx(max(expected, floor), rel=1e-4)
-        assert result.status == Status.OK
+@pytest.mark.parametrize("bound", [None, 24.0])
+def test_counts_that_only_the_measure_cannot_explain_make_the_bound_infeasible(bound):
+    matrix, counts = np.eye(BINS, VOXELS, dtype=np.float32), np.arange(BINS, dtype=np.float32) + 50
+    with pytest.warns((MaxEntWarning, UnexplainedCountsWarning)):
+        result = maxent(model_of(matrix), counts, bound, np.float32(np.arange(VOXELS) > 0))
+    assert (result.status, result.regime, result.unexplained_bins) == (
+        Status.INFEASIBLE,
+        Regime.INFEASIBLE,
+        1,
+    )
+    np.testing.assert_allclose(result.image[1:BINS], counts[1:], rtol=1e-3)
+
+
+def resumable(case):
+    """The arguments of a run of many pairs: with the default bound, an active one, an infeasible one or 0."""
+    matrix, r, counts, measure = scan(4, 1e5, used=8 if case == "infeasible" else VOXELS)
+    return (
+        model_of(matrix, r),
+        counts,
+        {"default": None, "active": 24.0, "infeasible": 2.0}.get(case, 0),
+        measure,
+    )
+
+
+def assert_same_run(result, expected):
+    for name in ("image", "status", "regime", "iterations", "pairs", "deviance", "bound", "multiplier"):
+        np.testing.assert_array_equal(getattr(result, name), getattr(expected, name), name)
+
+
+@pytest.mark.parametrize("case", ["default", "active", "infeasible", "exact"])
+def test_a_resumed_run_is_one_longer_run_and_compiles_nothing(case, caplog):
+    arguments = resumable(case)
+    whole, first = quietly(*arguments), quietly(*arguments, max_pairs=6)
+    with jax.log_compiles():
+        assert_same_run(quietly(*arguments, max_pairs=5, init=first), quietly(*arguments, max_pairs=11))
+        result = first
+        while result.status == Status.ITERATION_LIMIT:
+            result = quietly(*arguments, max_pairs=7, init=result)
+        assert_same_run(result, whole)
+        assert_same_run(quietly(*arguments, max_pairs=3, init=whole), whole)
+    assert first.status == Status.ITERATION_LIMIT and whole.state is None
+    assert "Compiling" not in caplog.text
+
+
+def test_a_resumed_run_does_not_repeat_its_pairs(monkeypatch):
+    arguments, pairs = resumable("active"), []
+    first = quietly(*arguments, max_pairs=10)
+    monkeypatch.setattr("tqdm.tqdm.update", lambda _, steps: pairs.append(steps))
+    quietly(*arguments, max_pairs=4, init=first, progress=True)
+    assert sum(pairs) == 4
+
+
+@pytest.mark.parametrize("changed", range(4))
+def test_a_result_of_another_problem_leaves_no_trace(changed):
+    arguments = list(resumable("active"))
+    other = quietly(*arguments, max_pairs=10)
+    matrix, r, _, _ = scan(4, 1e5)
+    changes = model_of(matrix[:, ::-1], r), arguments[1] + 1, 30.0, arguments[3] ** 2
+    arguments[changed] = changes[changed]
+    assert_same_run(maxent(*arguments, init=other), maxent(*arguments))
 
 
 def test_expected_deviance_is_the_sum_over_counts():
@@ -284,8 +326,21 @@ def test_each_replicate_has_its_own_regime_and_status_under_jit_and_vmap():
         alone = quietly(model, counts[index], bounds[index], measure)
         assert batch.status[index] == alone.status
         assert distance(batch.image[index], alone.image) < 1e-3
+    assert batch.state is None
     assert (batch.status[4:] == Status.INVALID_INPUT).all()
     assert not batch.image[4:].any()
+
+
+@pytest.mark.slow
+def test_a_traced_run_resumes():
+    model, counts, bound, measure = resumable("active")
+    run = jax.jit(lambda init: maxent(model, counts, bound, measure, max_pairs=6, init=init))
+    result, expected = (
+        run(quietly(model, counts, bound, measure, max_pairs=6)),
+        quietly(model, counts, bound, measure, max_pairs=12),
+    )
+    assert result.pairs == 12
+    assert distance(result.image, expected.image) < 1e-4
 
 
 def test_the_lagrangian_and_the_dual_meet_at_the_solution():

@@ -63,8 +63,8 @@ def test_both_modes_agree_with_central_differences(float64, regime):
     inputs, random = inputs_for(regime), np.random.default_rng(2)
     weights = tuple(random.normal(size=shape) for shape in (GRID.shape, (), ()))
     for name in inputs:
-        # An exact fit has no bound to move, and its derivative by the operator is approximate.
-        if regime == Regime.EXACT_FIT and name in ("bound", "fwhm"):
+        # An exact fit has no bound to move.
+        if regime == Regime.EXACT_FIT and name == "bound":
             continue
         direction = {
             key: value * random.normal(size=value.shape) * (key == name) for key, value in inputs.items()
@@ -77,7 +77,9 @@ def test_both_modes_agree_with_central_differences(float64, regime):
         )
         for change, first, second in zip(*jax.device_get((changes, ahead, behind)), strict=True):
             error = np.linalg.norm(change - (first - second) / 2e-5)
-            assert error <= 1e-4 * np.linalg.norm(change) + 1e-6 * np.linalg.norm(first) + 1e-9, name
+            # The small weight that stands in for an exact fit biases its derivative by the operator.
+            share = 1e-3 if (regime, name) == (Regime.EXACT_FIT, "fwhm") else 1e-4
+            assert error <= share * np.linalg.norm(change) + 1e-6 * np.linalg.norm(first) + 1e-9, name
         forward = sum(map(np.vdot, weights, changes))
         assert np.vdot(gradient[name], direction[name]) == pytest.approx(forward, rel=1e-4, abs=1e-6), name
 

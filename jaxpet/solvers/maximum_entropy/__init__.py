@@ -10,8 +10,8 @@ from jaxpet.solvers.maximum_entropy.problem import (
     optimality,
     relative_entropy,
 )
-from jaxpet.solvers.maximum_entropy.regimes import Regime
 from jaxpet.solvers.maximum_entropy.solve import MaxEntReconstruction, MaxEntWarning, maxent
+from jaxpet.solvers.maximum_entropy.state import Regime
 
 __all__ = [
     "MaxEntReconstruction",

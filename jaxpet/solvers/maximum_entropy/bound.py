@@ -1,6 +1,7 @@
 """The default bound on the deviance."""
 
 import math
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -8,15 +9,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import as_float
-from jaxpet.solvers import loop
-from jaxpet.solvers.em import Image, mlem
-from jaxpet.solvers.maximum_entropy.best_fit import rough_fit
-from jaxpet.solvers.maximum_entropy.noise import Gaussian, Scalar
+from jaxpet.solvers import loop, trees
+from jaxpet.solvers.maximum_entropy.best_fit import BestFit, improve, majoriser, start_fit
+from jaxpet.solvers.maximum_entropy.noise import Gaussian
 from jaxpet.solvers.maximum_entropy.problem import Problem
+from jaxpet.solvers.maximum_entropy.state import Bins, Count, Flag, Limits, Scalar
+from jaxpet.solvers.result import Status
 
-_FIT_ITERATIONS = 100
-# With the fit's sensitivity and its last projection.
-DEFAULT_BOUND_PAIRS = _FIT_ITERATIONS + 2
+# The fit is assessed whenever its iterations have doubled, up to this many.
+MOST_ITERATIONS = 2048
+# It has levelled off if doubling its iterations closed less than this share of the way to the bound. The
+# first iterations say nothing of that, since a large background slows them.
+_LEVELLED_OFF, _LEAST_ITERATIONS = 0.3, 32
 # Below this mean the sum over counts is used, and above it the asymptotic series. They differ by 1e-5 there.
 _LARGE_MEAN = 12.0
 _LARGEST_COUNT = 44
@@ -35,22 +39,65 @@ def expected_deviance(mean: ArrayLike) -> Float[Array, "..."]:
     return jnp.where(mean < _LARGE_MEAN, jnp.where(mean > 0, summed, 0), asymptotic)
 
 
-def default_bound(problem: Problem, progress: bool | None) -> Scalar:
-    """The deviance expected of the true image, judged from a rough fit, and never below that fit's own."""
-    noise = problem.noise
-    if isinstance(noise, Gaussian):
-        reached = rough_fit(problem, _FIT_ITERATIONS).deviance
-        expected = jnp.full_like(reached, math.prod(problem.model.data_shape))
-    else:
-        start = problem.flat_start()
-        fit = mlem(
-            problem.model, noise.counts, _FIT_ITERATIONS, start, record=loop.nothing, progress=progress
-        )
-        reached, expected = _deviances(problem, fit.image)
-    return jax.lax.stop_gradient(jnp.maximum(expected, reached + jnp.sqrt(2 * expected)))
+class BoundSearch(NamedTuple):
+    """A fit of the counts, its deviance when it was last assessed, and what that said of the true image."""
+
+    fit: BestFit
+    reached: Scalar
+    expected: Scalar
+    settled: Flag
+    bound: Scalar
+    status: Count
+
+    @property
+    def pairs(self) -> Count:
+        return self.fit.pairs
 
 
 @eqx.filter_jit
-def _deviances(problem: Problem, image: Image) -> tuple[Scalar, Scalar]:
-    mean = problem.model.mean(image)
-    return problem.noise.deviance(mean), expected_deviance(mean).sum()
+def start_search(problem: Problem) -> BoundSearch:
+    unknown = jnp.full_like(problem.unit, jnp.inf)
+    fit = start_fit(problem, problem.valid, jnp.int32(0))
+    return BoundSearch(fit, unknown, unknown, jnp.array(False), jnp.zeros_like(unknown), fit.status)
+
+
+@eqx.filter_jit
+def search_bound(problem: Problem, search: BoundSearch, limits: Limits) -> BoundSearch:
+    """Fit the counts until the deviance expected of the true image is known, and known to be within reach.
+
+    Going on would fit the noise, which lowers that estimate at low counts. If the fit levels off above it,
+    the model is not exact, and the bound is just above the fit's deviance instead.
+    """
+    divisor = majoriser(problem)
+
+    def assess(last: BoundSearch, mean: Bins) -> BoundSearch:
+        reached = last.fit.deviance
+        expected = jnp.where(last.settled, last.expected, _expected_of_truth(problem, mean))
+        # One standard deviation of the deviance. A model that is not exact widens it in proportion.
+        margin = jnp.sqrt(2 * expected)
+        within_reach = reached + margin * jnp.maximum(reached / jnp.maximum(expected, 1), 1)
+        shortfall = within_reach - expected
+        levelled = (shortfall > 0) & (jnp.abs(last.reached - reached) <= _LEVELLED_OFF * shortfall)
+        levelled &= last.pairs >= _LEAST_ITERATIONS
+        bound = jnp.where(levelled, jnp.maximum(within_reach, last.reached), expected)
+        settled = (levelled | (reached <= expected)) & (jnp.abs(expected - last.expected) <= margin)
+        known = settled & (levelled | (shortfall <= 0))
+        status = jnp.where(known | ~jnp.isfinite(reached), jnp.int32(Status.OK), last.status)
+        return BoundSearch(last.fit, reached, expected, settled, bound, status)
+
+    def iterate(old: BoundSearch) -> BoundSearch:
+        fit, mean = improve(problem, old.fit, divisor, limits)
+        new = old._replace(fit=fit)
+        due = limits.allow(old) & (fit.pairs > 1) & (jax.lax.population_count(fit.pairs) == 1)
+        new = jax.lax.cond(loop.any_replicate(due), lambda: assess(new, mean), lambda: new)
+        return trees.where(limits.allow(old), new, old)
+
+    return jax.lax.while_loop(lambda search: loop.any_replicate(limits.allow(search)), iterate, search)
+
+
+def _expected_of_truth(problem: Problem, mean: Bins) -> Scalar:
+    if isinstance(problem.noise, Gaussian):
+        return jnp.full_like(problem.unit, math.prod(problem.model.data_shape))
+    # A fit of few counts also explains the background's own, and so expects more counts than there are.
+    total = mean.sum()
+    return expected_deviance(mean * (problem.noise.counts.sum() / jnp.where(total > 0, total, 1))).sum()

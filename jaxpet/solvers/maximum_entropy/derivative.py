@@ -1,130 +1,134 @@
-"""Derivatives of the solution, from the conditions that it meets, so that no iteration is stored."""
+"""Derivatives of the solution, from the conditions that it meets, so that no iteration is stored.
+
+Let `g` be the log-likelihood's gradient at the image `x`, `F` minus its Hessian, `T = sum(x)`, and `l` be
+`log(x / measure)` less its mean, weighted by `x`. An active solution has `l / multiplier = g` and
+`deviance = bound`. With `D` for the change that the inputs make at a fixed image, and `w = 1 / multiplier`:
+
+    (w E + F) dx - w l dk = Dg + w centred(D log measure)      dk = d log(multiplier / T)
+                   l . dx = (D deviance - D bound) / (2 w)
+
+where `E = diag(1 / x) - (1 1' + 1 l' + l 1') / T` is `T` times the entropy's Hessian. The second row fixes
+`dx` along `l`. Across `l` the first is positive definite, and conjugate gradients solve it.
+
+An exact fit and the maximum-likelihood image have only the first row, in the limit of a small `w`.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from jaxpet.solvers import loop
-from jaxpet.solvers.em import Image
 from jaxpet.solvers.implicit import constant, with_implicit_derivatives
-from jaxpet.solvers.maximum_entropy.descent import Count
-from jaxpet.solvers.maximum_entropy.noise import Scalar
 from jaxpet.solvers.maximum_entropy.problem import Problem
-from jaxpet.solvers.maximum_entropy.regimes import Answer, Regime
+from jaxpet.solvers.maximum_entropy.regimes import Solution
+from jaxpet.solvers.maximum_entropy.state import Image, Regime, Scalar
+from jaxpet.solvers.result import Status
+
+# Powers of eps. The small `w`, relative to `F`, biases the result, and amplifies the solver's residual.
+_SMALL_WEIGHT, _RESIDUAL = 2 / 3, 0.8
+
+# The image, the multiplier and the deviance.
+_Outputs = tuple[Image, Scalar, Scalar]
 
 
-class _Solution(NamedTuple):
-    image: Image
-    multiplier: Scalar
-    deviance: Scalar
-
-
-def with_derivatives(problem: Problem, answer: Answer) -> Answer:
-    """The answer to `constant(problem)`, as a function of `problem`. Its `unit` stays fixed."""
-    problem = eqx.tree_at(lambda problem: problem.unit, problem, constant(problem.unit))
-    solution = _Solution(answer.image, answer.multiplier, answer.deviance)
-    return answer._replace(**_solution_of(problem, solution, answer.regime)._asdict())
+def with_derivatives(problem: Problem, solution: Solution) -> _Outputs:
+    """The outputs of a solution to `constant(problem)`, as functions of `problem`. Its `unit` stays fixed."""
+    return _outputs(eqx.tree_at(lambda problem: problem.unit, problem, constant(problem.unit)), solution)
 
 
 @eqx.filter_custom_jvp
-def _solution_of(problem: Problem, solution: _Solution, regime: Count) -> _Solution:
-    return solution
+def _outputs(problem: Problem, solution: Solution) -> _Outputs:
+    return solution.image, solution.multiplier, solution.deviance
 
 
-@_solution_of.def_jvp
-def _linearised(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Solution, _Solution]:
-    problem, _, regime = primals
-    solution = _solution_of(*primals)
-    return solution, _change(problem, tangents[0], solution, regime)
+@_outputs.def_jvp
+def _outputs_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Outputs, _Outputs]:
+    problem, solution = primals
+    image, multiplier, _ = outputs = _outputs(problem, solution)
+    changes = _changes(problem, tangents[0], solution._replace(image=image, multiplier=multiplier))
+    # An image that has not converged does not meet the conditions.
+    converged = (solution.status == Status.OK) | (solution.status == Status.INFEASIBLE)
+    return outputs, jax.tree.map(lambda change: change * jnp.where(converged, 1, jnp.nan), changes)
 
 
-def _change(problem: Problem, tangent: Problem, solution: _Solution, regime: Count) -> _Solution:
-    """Differentiate `log(x / m) - mean(log(x / m)) = multiplier * g` and `deviance = bound`.
+def _changes(problem: Problem, tangent: Problem, solution: Solution) -> _Outputs:
+    slack, active, infeasible, exact = (solution.regime == regime for regime in Regime)
+    x = jnp.where(problem.valid, loop.usable(solution.image, solution.image.dtype), 0)
+    mean, per_total = problem.mean(x), _reciprocal(x.sum())
+    information = -jax.jvp(problem.noise.score, (mean,), (jnp.ones_like(mean),))[1]
 
-    Here `g` is the log-likelihood's gradient, and means are weighted by `x`. The unknown is `dx / sqrt(x)`,
-    which makes the system symmetric and leaves a voxel of 0 at 0.
-    """
-    slack, active, infeasible, exact = (regime == member for member in Regime)
-    image = jnp.where(problem.valid, loop.usable(solution.image, solution.image.dtype), 0)
-    positive = image > 0
-    root = jnp.where(positive, jnp.sqrt(jnp.where(positive, image, 1)), 0)
-    total = image.sum()
-    shares = _divide(image, total)
-
-    def at_this_image(problem: Problem) -> tuple[Image, Image, Scalar, Scalar]:
-        mean = problem.mean(image)
-        score = problem.noise.score(mean)
-        # At an exact fit the score is only the solver's error, which the large multiplier would amplify.
-        score -= jnp.where(exact, constant(score), 0)
-        log_measure = jnp.log(jnp.where(positive, problem.measure, 1))
-        return problem.backproject(score), log_measure, problem.noise.deviance(mean), problem.noise.bound
-
-    (gradient, log_measure, _, _), changes = eqx.filter_jvp(at_this_image, (problem,), (tangent,))
-    shapes = (image, image, total, total)
-    d_gradient, d_log_measure, d_deviance, d_bound = (
-        jnp.zeros_like(like) if change is None else change
-        for change, like in zip(changes, shapes, strict=True)
-    )
-    mean = problem.mean(image)
-    weights = -jax.jvp(problem.noise.score, (mean,), (jnp.ones_like(mean),))[1]
-
-    def bend(change: Image) -> Image:
-        return problem.backproject(weights * problem.project(change))
+    def fisher_times(dx: Image) -> Image:
+        return problem.backproject(information * problem.project(dx))
 
     def centred(values: Image) -> Image:
-        return values - (shares * values).sum()
+        return values - (x * values).sum() * per_total
 
-    bent = bend(image)
-    # A finite multiplier stands in for an infinite one, as large as rounding allows.
-    ridge = jnp.finfo(image.dtype).eps ** (2 / 3) * (shares * bent).sum()
-    softness = jnp.where(active, 1 / jnp.where(active, solution.multiplier * problem.unit, 1), ridge)
-    # Maximum likelihood holds a voxel at 0 where the gradient is negative, and ignores the measure.
-    held = jnp.where(infeasible, jnp.maximum(-gradient, 0), 0)
-    length = jnp.sqrt(jnp.where(total > 0, total, 1))
-    flat = root / length
-    tilt = jnp.where(infeasible, 0, flat * centred(jnp.log(jnp.where(positive, image, 1)) - log_measure))
+    fisher_x = fisher_times(x)
+    small = jnp.finfo(x.dtype).eps ** _SMALL_WEIGHT * (x * fisher_x).sum() * per_total
+    w = jnp.where(active, 1 / jnp.where(active, solution.multiplier * problem.unit, 1), small)
 
-    def hessian_times(u: Image) -> Image:
-        of_entropy = u - flat * ((flat + tilt) * u).sum() - tilt * (flat * u).sum()
-        return softness * of_entropy + held * u + root * bend(root * u)
+    def at_fixed_image(problem: Problem) -> tuple[Image, Image, Scalar, Scalar]:
+        noise, mean = problem.noise, problem.mean(x)
+        # The dual's own score is free of the image's error, which a large multiplier would amplify.
+        score = noise.score(mean)
+        score += constant(jnp.where(active | exact, w * solution.v - score, 0))
+        log_measure = jnp.log(jnp.where(x > 0, problem.measure, 1))
+        return problem.backproject(score), log_measure, noise.deviance(mean), noise.bound
 
-    # An active bound fixes the step along `tilt`, and the rest is solved for across it.
-    normal = jnp.where(active, _divide(tilt, (tilt**2).sum()), 0)
+    values, changes = eqx.filter_jvp(at_fixed_image, (problem,), (tangent,))
+    g, log_measure, _, _ = values
+    d_g, d_log_measure, d_deviance, d_bound = (
+        jnp.zeros_like(value) if change is None else change
+        for value, change in zip(values, changes, strict=True)
+    )
+    # Maximum likelihood ignores the measure, and holds a voxel at 0 where the gradient is negative.
+    log_ratio = jnp.where(infeasible, 0, centred(jnp.log(jnp.where(x > 0, x, 1)) - log_measure))
+    barrier = jnp.where(infeasible, jnp.maximum(-g, 0), 0)
+
+    # The unknown is `u = dx / sqrt(x)`, which keeps the system symmetric and leaves a voxel of 0 at 0.
+    root = jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)
+    right_side = root * (d_g + jnp.where(infeasible, 0, w) * centred(d_log_measure))
+
+    def matrix_times(u: Image) -> Image:
+        dx = root * u
+        low_rank = ((1 + log_ratio) * dx.sum() + (log_ratio * dx).sum()) * per_total
+        return (w + barrier) * u + root * (fisher_times(dx) - w * low_rank)
+
+    constraint = jnp.where(active, root * log_ratio, 0)
+    normal = constraint * _reciprocal((constraint**2).sum())
 
     def across(u: Image) -> Image:
-        return u - normal * (tilt * u).sum()
+        return u - normal * (constraint * u).sum()
 
-    along = normal * _divide(1, 2 * softness * length) * (d_deviance - d_bound)
-    force = root * (d_gradient + jnp.where(infeasible, 0, softness) * centred(d_log_measure))
+    along = normal * _reciprocal(2 * w) * (d_deviance - d_bound)
     u = along + _solve(
-        lambda u: across(hessian_times(across(u))) + softness * (u - across(u)),
-        jnp.where(slack, 0, across(force - hessian_times(along))),
-        softness + held + bent,
+        lambda u: across(matrix_times(across(u))) + w * (u - across(u)),
+        jnp.where(slack, 0, across(right_side - matrix_times(along))),
+        diagonal=w + barrier + fisher_x,
     )
-    unbalanced = _divide(1, softness) * (normal * (hessian_times(u) - force)).sum() + (flat * u).sum()
-    d_multiplier = jnp.where(active, solution.multiplier, 0) * unbalanced / length
+    d_k = (normal * (matrix_times(u) - right_side)).sum() * _reciprocal(w)
+    d_multiplier = jnp.where(active, solution.multiplier, 0) * (d_k + (root * u).sum() * per_total)
 
     # A slack bound leaves only the scale free, which keeps `x . g` at 0.
-    pull = (image * (d_gradient + (gradient - bent) * d_log_measure)).sum()
-    d_image = jnp.where(slack, image * (d_log_measure + _divide(pull, (image * bent).sum())), root * u)
-    d_deviance = jnp.where(active, d_bound, d_deviance - 2 * (gradient * d_image).sum())
-    return _Solution(d_image, d_multiplier, d_deviance)
+    d_log_scale = (x * (d_g + (g - fisher_x) * d_log_measure)).sum() * _reciprocal((x * fisher_x).sum())
+    dx = jnp.where(slack, x * (d_log_measure + d_log_scale), root * u)
+    return dx, d_multiplier, jnp.select([active, exact], [d_bound, 0], d_deviance - 2 * (g * dx).sum())
 
 
-def _divide(values: Image | float, by: Image) -> Image:
-    return values * jnp.where(by > 0, 1 / jnp.where(by > 0, by, 1), 0)
+def _reciprocal(values: Image) -> Image:
+    return jnp.where(values > 0, 1 / jnp.where(values > 0, values, 1), 0)
 
 
 def _solve(product: Callable[[Image], Image], target: Image, diagonal: Image) -> Image:
     """The `u` with `product(u) = target`, as the derivative of that equation's root by its right side."""
-    zeros, tolerance = jnp.zeros_like(target), float(jnp.finfo(target.dtype).eps) ** 0.8
+    zeros, tolerance = jnp.zeros_like(target), float(jnp.finfo(target.dtype).eps) ** _RESIDUAL
 
     def root(side: Image) -> Image:
         return with_implicit_derivatives(
-            zeros, lambda u: product(u) - side, _divide(1, diagonal), tolerance=tolerance
+            zeros, lambda u: product(u) - side, _reciprocal(diagonal), tolerance=tolerance
         )
 
     return jax.jvp(root, (zeros,), (target,))[1]

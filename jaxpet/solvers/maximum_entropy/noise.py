@@ -9,15 +9,18 @@ import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxpet._module import Module
 from jaxpet.models.likelihood import count_ratio, deviance
+from jaxpet.solvers.maximum_entropy.state import Bins, Scalar
 
-Bins = Float[Array, "..."]
-Scalar = Float[Array, ""]
+# Newton's method for a total: its most steps, and the least share of the total that one step leaves.
+_TOTAL_STEPS, _LEAST_SHARE = 30, 0.05
+# The same for a shift: its steps, and the share of the margin that may be left at a root.
+_SHIFT_STEPS, _SHIFT_RESIDUAL = 8, 1e-3
 
 
 class Shift(NamedTuple):
@@ -25,10 +28,10 @@ class Shift(NamedTuple):
 
     amount: Scalar
     multiplier: Scalar
-    steepness: Scalar
+    margin_slope: Scalar
 
 
-class Noise(eqx.Module):
+class Noise(Module):
     """Data, their background, and the bound on their deviance."""
 
     counts: Bins
@@ -62,8 +65,16 @@ class Noise(eqx.Module):
     def shift(self, v: Bins, multiplier: Scalar) -> Shift: ...
 
     @abc.abstractmethod
-    def variance(self, v: Bins, multiplier: Scalar) -> Bins:
-        """`-phi''(u)` in the free bins, and 1 in the others."""
+    def variance(self, v: Bins, multiplier: Scalar, mean: Bins | float = 0) -> Bins:
+        """`-phi''(u)` in the free bins, and 1 in the others. With the image's `mean`, a safer step's."""
+
+    def within_domain(self, mean: Bins) -> Bins:
+        """A mean whose score does not round to the end of `phi`'s domain."""
+        return mean
+
+    def at_domain_end(self, v: Bins, multiplier: Scalar) -> Bool[Array, "..."]:
+        """The bins whose `v` may fall no further."""
+        return jnp.array(False)
 
     def total(self, weight: Scalar, multiplier: Scalar) -> Scalar:
         """The image's sum, from the weight of the margin in the dual."""
@@ -96,11 +107,13 @@ class Poisson(Noise):
         def improve(state: tuple[Scalar, Scalar, Array]) -> tuple[Scalar, Scalar, Array]:
             total, _, steps = state
             value, slope = jax.jvp(inverse_gain, (total,), (total,))
-            return total * jnp.maximum(1 + (1 - value) / slope, 0.05), total, steps + 1
+            return total * jnp.maximum(1 + (1 - value) / slope, _LEAST_SHARE), total, steps + 1
 
         def moving(state: tuple[Scalar, Scalar, Array]) -> Bool[Array, ""]:
             total, previous, steps = state
-            return (jnp.abs(total - previous) > jnp.finfo(flat.dtype).eps ** 0.5 * total) & (steps < 30)
+            return (jnp.abs(total - previous) > jnp.finfo(flat.dtype).eps ** 0.5 * total) & (
+                steps < _TOTAL_STEPS
+            )
 
         zero = jnp.zeros((), flat.dtype)
         positive = inverse_gain(zero) < 1
@@ -109,9 +122,8 @@ class Poisson(Noise):
 
     def margin(self, v: Bins, multiplier: Scalar) -> Scalar:
         u = v * (1 / multiplier)
-        return (
-            self.counts * jnp.log1p(jnp.where(self.free, u, 0)) - self.background * u
-        ).sum() - self.bound / 2
+        terms = self.counts * jnp.log1p(jnp.where(self.free, u, 0)) - self.background * u
+        return terms.sum() - self.bound / 2
 
     def shift(self, v: Bins, multiplier: Scalar) -> Shift:
         margin, counts = self.margin(v, multiplier), self.counts.sum()
@@ -121,8 +133,21 @@ class Poisson(Noise):
         amount = multiplier * jnp.expm1(k)
         return Shift(amount, multiplier + amount, -slope / (multiplier + amount))
 
-    def variance(self, v: Bins, multiplier: Scalar) -> Bins:
-        return jnp.where(self.free, self.counts * (multiplier / (multiplier + v)) ** 2, 1)
+    def variance(self, v: Bins, multiplier: Scalar, mean: Bins | float = 0) -> Bins:
+        # Where the image expects far more than the point implies, Newton's step would leave the domain.
+        inverse_ratio = multiplier / (multiplier + v)
+        return jnp.where(self.free, jnp.maximum(self.counts * inverse_ratio, mean) * inverse_ratio, 1)
+
+    def within_domain(self, mean: Bins) -> Bins:
+        return jnp.where(self.free, jnp.minimum(mean, self.counts / self._least_ratio), mean)
+
+    def at_domain_end(self, v: Bins, multiplier: Scalar) -> Bool[Array, "..."]:
+        return v + multiplier <= self._least_ratio * multiplier
+
+    @property
+    def _least_ratio(self) -> float:
+        """The least `counts / mean`, which is `1 + u`, at which that sum keeps half of its digits."""
+        return float(jnp.finfo(self.counts.dtype).eps) ** 0.5
 
     def total(self, weight: Scalar, multiplier: Scalar) -> Scalar:
         return multiplier / weight
@@ -152,9 +177,8 @@ class Gaussian(Noise):
         return jnp.where(overlap > 0, overlap / ((flat / self.sigma) ** 2).sum(), 0)
 
     def margin(self, v: Bins, multiplier: Scalar) -> Scalar:
-        return (v * (self.counts - self.background)).sum() - jnp.sqrt(
-            self.bound * ((self.sigma * v) ** 2).sum()
-        )
+        norm = jnp.sqrt(self.bound * ((self.sigma * v) ** 2).sum())
+        return (v * (self.counts - self.background)).sum() - norm
 
     def shift(self, v: Bins, multiplier: Scalar) -> Shift:
         margin, trues = self.margin(v, multiplier), (self.counts - self.background).sum()
@@ -169,7 +193,7 @@ class Gaussian(Noise):
         )
         return Shift(t, jnp.sqrt(square / self.bound) * (1 + growth(t)), -slope)
 
-    def variance(self, v: Bins, multiplier: Scalar) -> Bins:
+    def variance(self, v: Bins, multiplier: Scalar, mean: Bins | float = 0) -> Bins:
         return self.sigma**2
 
 
@@ -191,8 +215,8 @@ class ExactFit(Gaussian):
 def _larger_root(concave: Callable[[Scalar], Scalar], at_zero: Scalar) -> tuple[Scalar, Scalar]:
     """The root at which a concave function falls, and its slope there; NaN if Newton's method finds none."""
     zero, slope_at = jnp.zeros_like(at_zero), jax.grad(concave)
-    slope, bend = jax.value_and_grad(slope_at)(zero)
-    root = 2 * at_zero / (jnp.sqrt(jnp.maximum(slope**2 - 2 * bend * at_zero, 0)) - slope)
-    root = jax.lax.fori_loop(0, 8, lambda _, root: root - concave(root) / slope_at(root), root)
-    found = (jnp.abs(concave(root)) <= 1e-3 * jnp.abs(at_zero)) & (slope_at(root) < 0)
+    slope, curvature = jax.value_and_grad(slope_at)(zero)
+    root = 2 * at_zero / (jnp.sqrt(jnp.maximum(slope**2 - 2 * curvature * at_zero, 0)) - slope)
+    root = jax.lax.fori_loop(0, _SHIFT_STEPS, lambda _, root: root - concave(root) / slope_at(root), root)
+    found = (jnp.abs(concave(root)) <= _SHIFT_RESIDUAL * jnp.abs(at_zero)) & (slope_at(root) < 0)
     return root, jnp.where(found, slope_at(root), jnp.nan)

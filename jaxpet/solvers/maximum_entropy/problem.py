@@ -9,11 +9,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape, is_traced
+from jaxpet._module import Module
 from jaxpet.models import EmissionModel
 from jaxpet.models.likelihood import kl_terms
+from jaxpet.physics.terms import Term
 from jaxpet.solvers import loop
-from jaxpet.solvers.em import Image
-from jaxpet.solvers.maximum_entropy.noise import Bins, Gaussian, Noise, Poisson, Scalar
+from jaxpet.solvers.maximum_entropy.noise import Gaussian, Noise, Poisson
+from jaxpet.solvers.maximum_entropy.state import Bins, Image, Scalar
 
 
 def relative_entropy(values: ArrayLike, measure: ArrayLike) -> Scalar:
@@ -30,17 +32,17 @@ def relative_entropy(values: ArrayLike, measure: ArrayLike) -> Scalar:
 
 @jax.jit
 def _relative_entropy(values: Float[Array, "..."], measure: Float[Array, "..."]) -> Scalar:
-    p, m = _shares(values), _shares(measure)
+    p, m = _proportions(values), _proportions(measure)
     terms = jnp.where(m > 0, kl_terms(p, jnp.where(m > 0, m, 1)), jnp.where(p > 0, jnp.inf, 0))
     return jnp.where((p == 0).all(), 0, terms.sum())
 
 
-def _shares(values: Float[Array, "..."]) -> Float[Array, "..."]:
+def _proportions(values: Float[Array, "..."]) -> Float[Array, "..."]:
     total = values.sum()
     return values / jnp.where(total > 0, total, 1)
 
 
-class Problem(eqx.Module):
+class Problem(Module):
     """Least `relative_entropy(image, measure)`, subject to a bound on the deviance. See `Problem.of`.
 
     The solvers work on `unit * image`, so that none of their numbers depends on the model's scale.
@@ -136,10 +138,14 @@ def _is_positive(values: Array | np.ndarray) -> Bool[Array, ""] | np.bool:
 def _set_up(
     model: EmissionModel, counts: Array, bound: Scalar, given: Image | None, sigma: Array | None
 ) -> Problem:
+    terms = [
+        part.expanded() if isinstance(part, Term) else part for part in (model.factors, model.background)
+    ]
+    model = eqx.tree_at(lambda model: [model.factors, model.background], model, terms)
     dtype = loop.working_dtype(counts, given)
     sensitivity = model.sensitivity(dtype)
     measure = jnp.broadcast_to(model.field_of_view(), sensitivity.shape) if given is None else given
-    measure = _shares(jnp.where(sensitivity > 0, loop.usable(measure, dtype), 0))
+    measure = _proportions(jnp.where(sensitivity > 0, loop.usable(measure, dtype), 0))
     valid = loop.inputs_are_valid(model, bound, given) & (given is None or measure.any())
     flat = model.project(measure)
     unit = jnp.where(measure.any(), flat.sum(), 1)
@@ -151,10 +157,8 @@ def _set_up(
         unexplained = loop.count_unexplained(counts, mean)
     else:
         valid &= jnp.isfinite(counts).all() & _is_positive(sigma)
-        noise, unexplained = (
-            Gaussian(counts.astype(dtype), background, bound, sigma.astype(dtype)),
-            jnp.int32(0),
-        )
+        noise = Gaussian(counts.astype(dtype), background, bound, sigma.astype(dtype))
+        unexplained = jnp.int32(0)
     return Problem(model, noise, measure, sensitivity / unit, unit, flat / unit, valid, unexplained)
 
 
@@ -206,5 +210,5 @@ def dual(problem: Problem, point: Point, weight: ArrayLike = 0.0) -> Scalar:
 
 def on_edge(problem: Problem, point: Point) -> tuple[Point, Scalar]:
     """The point shifted until its margin is 0, and how steeply the margin falls there (or NaN)."""
-    amount, multiplier, steepness = problem.noise.shift(point.v, point.multiplier)
-    return Point(point.v - amount, multiplier, point.b - amount * problem.sensitivity), steepness
+    amount, multiplier, margin_slope = problem.noise.shift(point.v, point.multiplier)
+    return Point(point.v - amount, multiplier, point.b - amount * problem.sensitivity), margin_slope

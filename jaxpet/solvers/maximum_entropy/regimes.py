@@ -1,9 +1,9 @@
-"""One stage for each regime of the bound.
+"""The stages of a run, one for each regime of the bound.
 
 A stage is compiled only if it may be needed, and leaves alone the replicates that do not need it.
 """
 
-import enum
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -12,121 +12,125 @@ import jax.numpy as jnp
 
 from jaxpet._checks import is_traced
 from jaxpet.solvers import loop, trees
-from jaxpet.solvers.em import Image
-from jaxpet.solvers.maximum_entropy.best_fit import best_fit
-from jaxpet.solvers.maximum_entropy.descent import Budget, Count, Flag, Run, Verdict, lbfgs, newton
-from jaxpet.solvers.maximum_entropy.noise import ExactFit, Scalar
+from jaxpet.solvers.maximum_entropy.ascent import Ascent, ascend, start_ascent
+from jaxpet.solvers.maximum_entropy.best_fit import BestFit, best_fit, start_fit
+from jaxpet.solvers.maximum_entropy.noise import ExactFit
 from jaxpet.solvers.maximum_entropy.problem import Problem
+from jaxpet.solvers.maximum_entropy.state import (
+    UNFINISHED,
+    Bins,
+    Count,
+    Flag,
+    Image,
+    Limits,
+    Regime,
+    Scalar,
+    Stages,
+)
+from jaxpet.solvers.result import Status
 
 
-class Regime(enum.IntEnum):
-    """What the bound did. Name it with `Regime(int(result.regime))`."""
-
-    SLACK = 0
-    """A multiple of the measure meets the bound. The image is the multiple that fits best."""
-    ACTIVE = 1
-    """The deviance equals the bound."""
-    INFEASIBLE = 2
-    """No image meets the bound. The image is that of maximum likelihood."""
-    EXACT_FIT = 3
-    """The bound is 0 and can be met. The image has the most entropy of those that fit exactly."""
-
-
-class Answer(NamedTuple):
-    """What the stages have found so far."""
+class Solution(NamedTuple):
+    """What the stages have found so far. `regime` is the one to work on while the status is `UNFINISHED`."""
 
     image: Image
     deviance: Scalar
     multiplier: Scalar
+    v: Bins
     regime: Count
-    verdict: Count
+    status: Count
     iterations: Count
     pairs: Count
 
 
 @eqx.filter_jit
-def try_measure(problem: Problem) -> Answer:
+def try_measure(problem: Problem, unexplained_by_any: Count, spent: Count) -> Solution:
     """The best multiple of the measure, which settles a slack bound. The set-up has taken one pair."""
-    noise = problem.noise
-    total = noise.best_total(problem.flat)
+    noise, total = problem.noise, problem.noise.best_total(problem.flat)
+    misses_counts = problem.unexplained_bins > unexplained_by_any
     deviance = noise.deviance(total * problem.flat + noise.background)
-    verdict = _verdict((deviance > noise.bound) & problem.valid & problem.sound, ~problem.measure.any())
-    regime, multiplier = jnp.int32(Regime.SLACK), jnp.zeros_like(total)
-    return Answer(total * problem.measure, deviance, multiplier, regime, verdict, jnp.int32(0), jnp.int32(1))
+    is_open = ((deviance > noise.bound) | misses_counts) & problem.valid & problem.sound
+    regime = jnp.select(
+        [~is_open, misses_counts | ~problem.measure.any(), noise.bound == 0],
+        [Regime.SLACK, Regime.INFEASIBLE, Regime.EXACT_FIT],
+        Regime.ACTIVE,
+    ).astype(jnp.int32)
+    status, v = jnp.where(is_open, UNFINISHED, Status.OK).astype(jnp.int32), jnp.zeros_like(noise.counts)
+    image, zero = total * problem.measure, jnp.zeros_like(total)
+    return Solution(image, deviance, zero, v, regime, status, jnp.int32(0), spent + 1)
 
 
-def try_dual(problem: Problem, answer: Answer, budget: Budget, exact: bool) -> Answer:
-    """Meet a bound above 0, or with `exact` a bound of 0, or prove that it cannot be met."""
-    if is_traced(answer):
-        return _dual_for_any(problem, answer, budget, exact)
-    return _dual(problem, answer, budget, exact) if _is_open(problem, answer, exact) else answer
-
-
-def try_best_fit(problem: Problem, answer: Answer, budget: Budget) -> Answer:
-    """The maximum-likelihood image, where the bound is proved infeasible."""
-    return _best_fit(problem, answer, budget) if _may_be(answer.verdict, Verdict.INFEASIBLE) else answer
-
-
-def _may_be(verdict: Count, value: Verdict) -> bool:
-    return is_traced(verdict) or int(verdict) == value
-
-
-def _verdict(wanted: Flag, impossible: Flag | bool) -> Count:
-    unsolved = jnp.where(impossible, Verdict.INFEASIBLE, Verdict.OPEN)
-    return jnp.where(wanted, unsolved, Verdict.SOLVED).astype(jnp.int32)
+def try_dual(
+    problem: Problem, solution: Solution, limits: Limits, stages: Stages, regime: Regime
+) -> Solution:
+    """Meet an active bound, or a bound of 0, or prove that it cannot be met."""
+    if is_traced(solution):
+        return _dual_if_wanted(problem, solution, limits, regime)
+    return _dual(problem, solution, limits, stages, regime) if int(solution.regime) == regime else solution
 
 
 @eqx.filter_jit
-def _is_open(problem: Problem, answer: Answer, exact: bool) -> Flag:
-    return (answer.verdict == Verdict.OPEN) & ((problem.noise.bound == 0) == exact)
+def _dual_if_wanted(problem: Problem, solution: Solution, limits: Limits, regime: Regime) -> Solution:
+    wanted = loop.any_replicate(solution.regime == regime)
+    return jax.lax.cond(
+        wanted, lambda: _dual(problem, solution, limits, Stages({}), regime), lambda: solution
+    )
 
 
-@eqx.filter_jit
-def _dual_for_any(problem: Problem, answer: Answer, budget: Budget, exact: bool) -> Answer:
-    wanted = loop.any_replicate(_is_open(problem, answer, exact))
-    return jax.lax.cond(wanted, lambda: _dual(problem, answer, budget, exact), lambda: answer)
-
-
-def _dual(problem: Problem, answer: Answer, budget: Budget, exact: bool) -> Answer:
-    wanted = _is_open(problem, answer, exact)
-    posed, impossible = _for_exact_fit(problem) if exact else (problem, False)
-    run = lbfgs(posed, _verdict(wanted, impossible), answer.pairs + exact, budget)
-    if _may_be(run.verdict, Verdict.OPEN):
-        run = newton(posed, run, budget)
-    return _with_run(problem, answer, run, wanted, exact)
+def _dual(problem: Problem, solution: Solution, limits: Limits, stages: Stages, regime: Regime) -> Solution:
+    wanted, exact = solution.regime == regime, regime == Regime.EXACT_FIT
+    posed, possible = _for_exact_fit(problem) if exact else (problem, True)
+    ascent = stages.run(
+        "dual",
+        lambda: start_ascent(posed, wanted & possible, solution.pairs + exact),
+        lambda ascent, limits: ascend((posed, limits), ascent),
+        limits,
+    )
+    return _with_ascent(problem, solution, ascent, jnp.asarray(possible), regime)
 
 
 @eqx.filter_jit
 def _for_exact_fit(problem: Problem) -> tuple[Problem, Flag]:
-    """The problem without the voxels seen by a bin with no true counts, and whether it plainly has no fit."""
+    """The problem without the voxels seen by a bin with no true counts, and whether it may have a fit."""
     noise = problem.noise
     trues = noise.counts - noise.background
     measure = jnp.where(problem.backproject((trues == 0).astype(trues.dtype)) > 0, 0, problem.measure)
-    impossible = (trues < 0).any() | ~measure.any()
-    measure = jnp.where(impossible, problem.measure, measure / measure.sum())
-    spread = jnp.sqrt(jnp.where(trues > 0, trues, 1))
-    parts = (
-        ExactFit(noise.counts, noise.given_background, noise.bound, spread),
-        measure,
-        problem.project(measure),
+    possible = (trues >= 0).all() & measure.any()
+    measure = jnp.where(possible, measure / measure.sum(), problem.measure)
+    noise = ExactFit(
+        noise.counts, noise.given_background, noise.bound, jnp.sqrt(jnp.where(trues > 0, trues, 1))
     )
-    return eqx.tree_at(lambda p: (p.noise, p.measure, p.flat), problem, parts), impossible
+    parts = (noise, measure, problem.project(measure))
+    return eqx.tree_at(lambda p: (p.noise, p.measure, p.flat), problem, parts), possible
 
 
 @eqx.filter_jit
-def _with_run(problem: Problem, answer: Answer, run: Run, wanted: Flag, exact: bool) -> Answer:
-    multiplier = jnp.full_like(problem.unit, jnp.inf) if exact else run.point.multiplier / problem.unit
-    regime = jnp.int32(Regime.EXACT_FIT if exact else Regime.ACTIVE)
-    deviance = problem.noise.deviance(run.mean)
-    found = Answer(run.image, deviance, multiplier, regime, run.verdict, run.iterations, run.pairs)
-    return trees.where(wanted, found, answer)
+def _with_ascent(problem: Problem, old: Solution, ascent: Ascent, possible: Flag, regime: Regime) -> Solution:
+    point, infeasible = ascent.step.point, ~possible | (ascent.status == Status.INFEASIBLE)
+    new = Solution(
+        image=ascent.image,
+        deviance=problem.noise.deviance(ascent.mean),
+        multiplier=jnp.where(regime == Regime.ACTIVE, point.multiplier / problem.unit, jnp.inf),
+        v=point.v,
+        regime=jnp.where(infeasible, jnp.int32(Regime.INFEASIBLE), old.regime),
+        status=jnp.where(infeasible, jnp.int32(UNFINISHED), ascent.status),
+        iterations=ascent.iterations,
+        pairs=ascent.pairs,
+    )
+    return trees.where(old.regime == regime, new, old)
 
 
-@eqx.filter_jit
-def _best_fit(problem: Problem, answer: Answer, budget: Budget) -> Answer:
-    wanted = answer.verdict == Verdict.INFEASIBLE
-    fit = best_fit(problem, wanted, answer.pairs, budget)
-    verdict = jnp.where(fit.converged, jnp.int32(Verdict.INFEASIBLE), jnp.int32(Verdict.OPEN))
-    multiplier, regime = jnp.full_like(fit.deviance, jnp.inf), jnp.int32(Regime.INFEASIBLE)
-    found = Answer(fit.image, fit.deviance, multiplier, regime, verdict, answer.iterations, fit.pairs)
-    return trees.where(wanted, found, answer)
+def try_best_fit(problem: Problem, solution: Solution, limits: Limits, stages: Stages) -> Solution:
+    """The maximum-likelihood image, where the bound is proved infeasible."""
+    if not is_traced(solution) and int(solution.regime) != Regime.INFEASIBLE:
+        return solution
+    start = functools.partial(start_fit, problem, solution.regime == Regime.INFEASIBLE, solution.pairs)
+    return _with_fit(solution, stages.run("fit", start, functools.partial(best_fit, problem), limits))
+
+
+@jax.jit
+def _with_fit(old: Solution, fit: BestFit) -> Solution:
+    status = jnp.where(fit.status == Status.OK, jnp.int32(Status.INFEASIBLE), fit.status)
+    new = old._replace(image=fit.image, deviance=fit.deviance, status=status, pairs=fit.pairs)
+    new = new._replace(multiplier=jnp.full_like(fit.deviance, jnp.inf))
+    return trees.where(old.regime == Regime.INFEASIBLE, new, old)

@@ -1,8 +1,12 @@
 """Constrained maximum entropy (Gull and Daniell, Nature 272, 1978), as Gelman states it."""
 
+import dataclasses
 import warnings
+from functools import partial
+from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -11,14 +15,16 @@ from jaxpet._checks import is_traced, positive_number, whole_number
 from jaxpet.models import EmissionModel
 from jaxpet.solvers import loop
 from jaxpet.solvers.implicit import constant
-from jaxpet.solvers.maximum_entropy.bound import DEFAULT_BOUND_PAIRS, default_bound
+from jaxpet.solvers.maximum_entropy.bound import MOST_ITERATIONS, search_bound, start_search
 from jaxpet.solvers.maximum_entropy.derivative import with_derivatives
-from jaxpet.solvers.maximum_entropy.descent import Budget, Verdict
 from jaxpet.solvers.maximum_entropy.problem import Problem
-from jaxpet.solvers.maximum_entropy.regimes import Answer, Regime, try_best_fit, try_dual, try_measure
+from jaxpet.solvers.maximum_entropy.regimes import Solution, try_best_fit, try_dual, try_measure
+from jaxpet.solvers.maximum_entropy.state import UNFINISHED, Limits, Regime, Stages
 from jaxpet.solvers.result import Reconstruction, Status
 
 _TYPICAL_PAIRS = 50
+# No run is this long, and twice it is still an int32.
+_ENDLESS = 2**30 - 1
 
 
 class MaxEntReconstruction(Reconstruction):
@@ -29,14 +35,16 @@ class MaxEntReconstruction(Reconstruction):
         deviance: The image's deviance.
         bound: The bound that was given or chosen.
         regime: A `Regime`. If the run did not converge, the one that it was working on.
-        pairs: The projection pairs used, those for a default bound included.
+        pairs: The projection pairs used, those for a default bound and those before a resume included.
+        state: What an eager run that reached `max_pairs` needs to go on: about 25 sinograms. Otherwise None.
     """
 
     multiplier: Float[Array, ""]
     deviance: Float[Array, ""]
     bound: Float[Array, ""]
-    regime: Int[Array, ""]
+    regime: Int[Array, ""] = eqx.field(metadata={"names": Regime})
     pairs: Int[Array, ""]
+    state: Any = eqx.field(default=None, repr=False)
 
 
 class MaxEntWarning(UserWarning):
@@ -52,6 +60,7 @@ def maxent(
     sigma: ArrayLike | None = None,
     tolerance: float = 1e-3,
     max_pairs: int = 5000,
+    init: MaxEntReconstruction | None = None,
     progress: bool | None = None,
 ) -> MaxEntReconstruction:
     """The image of most entropy relative to `measure`, among those whose deviance is at most `deviance`.
@@ -59,72 +68,100 @@ def maxent(
     Args:
         model: Turns an image into expected counts.
         counts: The measured counts. float64 counts or `measure` select float64.
-        deviance: The bound. By default the deviance expected of the true image, judged from 100 EM
-            iterations; derivatives hold that value fixed. `counts.size` is the paper's choice, which is wrong
-            at low counts. 0 gives the paper's maximum-likelihood image, with entropy to break a tie.
+        deviance: The bound. By default the deviance expected of the true image, or just above the least
+            that the model reaches; derivatives hold that value fixed. `counts.size` is the paper's choice,
+            which is wrong at low counts. 0 gives its maximum-likelihood image, with entropy to break a tie.
         measure: What the image looks like in the absence of data, at any scale. Voxels where it is 0 stay 0.
             By default it is uniform over the field of view.
         sigma: If given, the data are Gaussian with this standard deviation (one number, or one for each bin)
             and may be negative. The deviance is then `sum(((counts - mean) / sigma) ** 2)`.
         tolerance: The relative error of the image at which to stop.
         max_pairs: A cap on the projection pairs, apart from those for a default bound.
+        init: An earlier result, which `max_pairs` then adds to. The image is that of one longer run. Under
+            tracing, or with a result of other arguments, the earlier pairs are spent again.
         progress: Whether to show a progress bar. By default long runs do. Traced runs never do.
 
     A bound that cannot be met gives the maximum-likelihood image with `Status.INFEASIBLE`. Outside `jit` and
     `vmap`, that and any failure to converge also raise a `MaxEntWarning`.
 
     The image, the multiplier and the deviance are differentiable by the model and by every array argument. A
-    derivative solves one linear system at the solution, and stores no iterate.
-    Voxels of 0 stay at 0, and the infinite slope of the deviance at a count of 0 is left out.
+    derivative solves one linear system at the solution, and stores no iterate. It is NaN unless both
+    converged. Voxels of 0 stay at 0, and the infinite slope of the deviance at a count of 0 is left out.
 
     Example:
         >>> result = maxent(model, counts)
         >>> result.image, result.deviance, Regime(int(result.regime))
     """
     tolerance = positive_number("tolerance", tolerance)
-    max_pairs = whole_number("max_pairs", max_pairs, 3)
+    max_pairs = min(whole_number("max_pairs", max_pairs, 3), _ENDLESS)
+    if not isinstance(init, MaxEntReconstruction | None):
+        raise TypeError("`init` must be a result of `maxent`. To draw the image towards one, use `measure`.")
     posed = Problem.of(model, counts, 0.0 if deviance is None else deviance, measure, sigma)
-    if deviance is None:
-        posed = posed.with_bound(default_bound(constant(posed), progress))
-    problem = constant(posed)
+    problem = whole = constant(posed)
+    # The whole field of view sets the default bound, and shows which counts only the measure cannot explain.
+    if measure is not None and (deviance is None or is_traced(problem) or int(problem.unexplained_bins)):
+        support = jnp.where(model.field_of_view() | (problem.measure > 0), 1, problem.measure)
+        whole = constant(Problem.of(model, counts, 0.0, support, sigma))
     # Only a traced bound needs both the solver for 0 and the one for other values.
     is_zero = [False, True] if is_traced(deviance) else [deviance is not None and np.asarray(deviance) == 0]
+    inputs = (problem, deviance is None, tolerance, problem.unit.dtype.itemsize)
+    stages, spent = Stages(_resumed(init, inputs)), jnp.int32(0)
 
     with loop.progress_bar("Max-ent", None, problem.flat.size * _TYPICAL_PAIRS, progress, problem) as bar:
-        budget = Budget(jnp.int32(min(max_pairs, 2**31 - 1)), jnp.asarray(tolerance, problem.unit.dtype), bar)
-        answer = try_measure(problem)
-        for exact in is_zero:
-            answer = try_dual(problem, answer, budget, bool(exact))
-        answer = try_best_fit(problem, answer, budget)
-    result = loop.reported(_result(posed, answer, budget, DEFAULT_BOUND_PAIRS if deviance is None else 0))
-    _warn(result)
+        limits = Limits(jnp.int32(MOST_ITERATIONS), jnp.asarray(tolerance, problem.unit.dtype), bar)
+        if deviance is None:
+            search = stages.run("bound", partial(start_search, whole), partial(search_bound, whole), limits)
+            posed, problem, spent = (
+                posed.with_bound(search.bound),
+                problem.with_bound(search.bound),
+                search.pairs,
+            )
+        limits = limits._replace(
+            pairs=jnp.maximum(spent, jnp.int32(0) if init is None else init.pairs) + max_pairs
+        )
+        solution = try_measure(problem, whole.unexplained_bins, spent)
+        for zero in is_zero:
+            solution = try_dual(
+                problem, solution, limits, stages, Regime.EXACT_FIT if zero else Regime.ACTIVE
+            )
+        result = _result(posed, try_best_fit(problem, solution, limits, stages))
+    if not is_traced(result) and int(result.status) == UNFINISHED:
+        result = dataclasses.replace(result, state=(inputs, stages.arrays))
+    _warn(loop.reported(result))
     return result
 
 
+def _resumed(init: MaxEntReconstruction | None, inputs: Any) -> dict[str, list[Array]]:
+    """The stages of `init`, if it is known to have had these inputs. A run without them is only longer."""
+    if init is None or init.state is None or is_traced(init, inputs):
+        return {}
+    (old, old_layout), (new, layout) = jax.tree.flatten(init.state[0]), jax.tree.flatten(inputs)
+    if old_layout != layout or not all(map(_equal, old, new)):
+        return {}
+    # A copy, since L-BFGS overwrites its memory.
+    return jax.device_put(init.state[1], may_alias=False)
+
+
+def _equal(old: Any, new: Any) -> bool:
+    return getattr(new, "is_fully_addressable", True) and np.array_equal(old, new)
+
+
 @eqx.filter_jit
-def _result(problem: Problem, answer: Answer, budget: Budget, extra_pairs: int) -> MaxEntReconstruction:
-    answer, unit = with_derivatives(problem, answer), constant(problem.unit)
-    status = jnp.select(
-        [
-            answer.verdict == Verdict.SOLVED,
-            answer.verdict == Verdict.INFEASIBLE,
-            answer.pairs >= budget.pairs,
-        ],
-        [Status.OK, Status.INFEASIBLE, Status.ITERATION_LIMIT],
-        Status.STALLED,
-    )
-    image, status = loop.judged(jnp.where(problem.sound, answer.image / unit, jnp.nan), problem.valid, status)
+def _result(problem: Problem, solution: Solution) -> MaxEntReconstruction:
+    image, multiplier, deviance = with_derivatives(problem, solution)
+    image = jnp.where(problem.sound, image / constant(problem.unit), jnp.nan)
+    image, status = loop.judged(image, problem.valid, solution.status)
     return MaxEntReconstruction(
         image=image,
         history=None,
         status=status,
-        iterations=answer.iterations,
+        iterations=solution.iterations,
         unexplained_bins=problem.unexplained_bins,
-        multiplier=answer.multiplier,
-        deviance=answer.deviance,
+        multiplier=multiplier,
+        deviance=deviance,
         bound=problem.noise.bound,
-        regime=answer.regime,
-        pairs=answer.pairs + extra_pairs,
+        regime=solution.regime,
+        pairs=solution.pairs,
     )
 
 
@@ -135,7 +172,7 @@ def _warn(result: MaxEntReconstruction) -> None:
     if int(result.regime) == Regime.INFEASIBLE:
         faults.append(
             f"No image has a deviance of {float(result.bound):.6g}, so this is the maximum-likelihood "
-            f"image, with {float(result.deviance):.6g}. Raise `deviance`, or leave it out."
+            f"image, with {float(result.deviance):.6g}. Raise `deviance`, or widen `measure`."
         )
     if status == Status.ITERATION_LIMIT:
         faults.append("The image had not converged when the projection pairs ran out. Raise `max_pairs`.")
