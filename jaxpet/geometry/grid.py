@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxpet._checks import positive_number, whole_number
+from jaxpet._module import Module
 
 
-class ImageGrid(eqx.Module):
+class ImageGrid(Module):
     """A regular grid of voxels in array order: `(z, y, x)`, or `(y, x)` in 2D.
 
     Args:

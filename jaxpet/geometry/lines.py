@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpet._checks import as_array, is_traced
+from jaxpet._module import Module
 from jaxpet.geometry.tof import TOF, checked_tof
 
 
-class Lines(eqx.Module):
+class Lines(Module):
     """Line segments in any direction. A segment of no length gives 0, and pads a list of events.
 
     Args:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import positive_number, whole_number
+from jaxpet._module import Module
 from jaxpet.geometry.lines import Lines
 from jaxpet.geometry.tof import MM_PER_PS, TOF
 
@@ -27,7 +28,7 @@ PROPERTIES = (
 )
 
 
-class Scanner(eqx.Module):
+class Scanner(Module):
     """Rings of crystals. Build one with `cylinder`, `polygon` or `from_crystals`.
 
     Crystal 0 lies at -y, turned by `view_offset_deg`, and the numbers grow towards +x.

@@ -5,13 +5,14 @@ import math
 import equinox as eqx
 
 from jaxpet._checks import positive_number, whole_number
+from jaxpet._module import Module
 
 # A difference in arrival time moves the annihilation point by half the distance that light travels.
 MM_PER_PS = 0.299792458 / 2
 FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 
 
-class TOF(eqx.Module):
+class TOF(Module):
     """A Gaussian time-of-flight kernel, integrated over each bin.
 
     Bins count from 0 and grow from a line's start to its end. Bin `k` is centred

@@ -8,12 +8,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxpet._checks import whole_number
+from jaxpet._module import Module
 from jaxpet.geometry.tof import TOF, checked_tof
 
 Points = Float[np.ndarray, "view radial 2"]
 
 
-class ViewGeometry(eqx.Module):
+class ViewGeometry(Module):
     """A geometry whose lines are grouped into views.
 
     `views` counts the views of the whole sinogram, and `view_indices` lists those that a subset keeps.

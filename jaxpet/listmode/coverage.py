@@ -39,6 +39,8 @@ _MOST_LINES, _MOST_SUMMED = 2**25, 2**22
 _LEAST_FALL, _LEAST_SIGMAS = 0.05, 6.0
 # A source narrower than this many steps may be in air, and attenuates little in any case.
 _BODY_STEPS = 4
+# Slabs beyond the ends of a body count less than this share of the busiest.
+_BUSY = 0.6
 
 
 class GridTooSmallError(ValueError):
@@ -184,25 +186,18 @@ class Coverage:
         )
 
     def _check_map(self, profiles: Profiles, mu: np.ndarray, grid: ImageGrid, usual_level: float) -> None:
-        profiles = profiles * ~self._shadow(mu, grid, profiles.shape[1])
-        # Pooling finds a body in fewer counts.
-        for axes in ((), (1,), (1, 2)):
-            pooled = profiles.sum(axis=axes, keepdims=True)
+        slab_levels = np.nan_to_num(_levels(profiles.sum(axis=(2, 3))))
+        is_busy = slab_levels >= _BUSY * slab_levels.max()
+        profiles = profiles * ~self._shadow(mu, grid, len(is_busy))
+        # Pooling the slabs that the body fills finds it in fewer counts.
+        for pooled in (profiles, profiles[:, is_busy].sum(axis=1, keepdims=True)):
             levels, edges = _levels(pooled), _edges(pooled, usual_level)
             for slab in np.flatnonzero(edges.any(axis=(1, 2))):
                 # Only towards the outermost edge is a narrow source not smeared over many steps.
                 step = np.flatnonzero(edges[slab].any(axis=0))[-1]
-                towards = levels[slab, np.where(edges[slab, :, step], levels[slab, :, step], 0).argmax()]
-                inwards = towards[max(0, step + 1 - _BODY_STEPS) : step + 1]
-                # The innermost step may lie in the shadow of a map that cuts the body.
-                is_filled = inwards > np.nanmax(inwards) / 3
-                if (
-                    len(inwards) == _BODY_STEPS
-                    and is_filled[1:].all()
-                    and (is_filled[0] or np.isnan(inwards[0]))
-                ):
+                if _is_wide(levels[slab, edges[slab, :, step]], step):
                     z_mm = self._field.low_z_mm + (slab + 0.5) * self._step_mm
-                    near = "" if axes or grid.ndim == 2 else f", near z = {z_mm:.0f} mm"
+                    near = "" if len(levels) == 1 else f", near z = {z_mm:.0f} mm"
                     raise ValueError(
                         "The counts show a body that the attenuation map lacks, up to "
                         f"{(step + 1) * self._step_mm:.0f} mm from the axis{near}. Give a map of the whole "
@@ -221,14 +216,15 @@ class Coverage:
         water_mm2 = footprints * (math.prod(grid.voxel_mm[-2:]) / WATER_MU)
         # The borders and the middle of each direction.
         angles = (np.arange(2 * _DIRECTIONS + 1) - 1) * np.pi / _DIRECTIONS
-        thickness_mm = np.empty((slabs, len(angles), self._steps))
         width_mm = max(self._step_mm, *grid.voxel_mm[-2:])
+        bands_mm = (np.arange(self._steps) + 0.5) * self._step_mm + np.array([[-0.5], [0.5]]) * width_mm
+        thickness_mm = np.empty((slabs, len(angles), self._steps))
         for index, angle in enumerate(angles):
-            offset_mm = (y[:, None] * np.sin(angle) + x * np.cos(angle)).ravel().astype(np.float32)
-            apart_mm = np.abs(
-                offset_mm[:, None] - (np.arange(self._steps, dtype=np.float32) + 0.5) * self._step_mm
-            )
-            thickness_mm[:, index] = water_mm2 @ (apart_mm <= width_mm / 2) / width_mm
+            offset_mm = (y[:, None] * np.sin(angle) + x * np.cos(angle)).ravel()
+            order = np.argsort(offset_mm)
+            running = np.cumsum(np.pad(water_mm2[:, order], ((0, 0), (1, 0))), axis=1, dtype=float)
+            first, last = np.searchsorted(offset_mm[order], bands_mm)
+            thickness_mm[:, index] = (running[:, last] - running[:, first]) / width_mm
         is_thick = thickness_mm > self._step_mm
         return is_thick[:, :-1:2] | is_thick[:, 1::2] | is_thick[:, 2::2]
 
@@ -237,6 +233,17 @@ def _levels(profiles: Profiles) -> Float[np.ndarray, "slab direction step"]:
     """Net counts for a unit of normalisation, or NaN where there are no lines."""
     counts, background, normalisation = profiles
     return (counts - background) / np.where(normalisation > 0, normalisation, np.nan)
+
+
+def _is_wide(levels: Float[np.ndarray, "direction step"], edge: int) -> bool:
+    """Whether the counts stay high for a body's width inwards from an edge, wherever that can be seen."""
+    if edge + 1 < _BODY_STEPS:
+        return False
+    outside = np.nanmin(levels[:, edge + 1 : edge + 3], axis=1, keepdims=True)
+    inside = levels[:, edge + 1 - _BODY_STEPS : edge + 1] - outside
+    # The last step may be mostly outside the body, and the first in the shadow of a map that cuts it.
+    is_low = (inside < np.nanmax(inside, axis=1, keepdims=True) / 3)[:, :-1]
+    return not is_low.any() and bool(np.isfinite(inside[:, 1:]).all(axis=1).any())
 
 
 def _edges(profiles: Profiles, usual_level: float) -> Bool[np.ndarray, "slab direction step"]:

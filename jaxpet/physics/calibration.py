@@ -3,12 +3,12 @@
 import math
 from types import MappingProxyType
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import is_traced
+from jaxpet._module import Module
 
 HALF_LIFE_S = MappingProxyType(
     {
@@ -36,7 +36,7 @@ def mean_decay(
     return jnp.exp(-rate * start_s) * -jnp.expm1(-rate * duration_s) / (rate * duration_s)
 
 
-class Calibration(eqx.Module):
+class Calibration(Module):
     """What turns a concentration in Bq/mL into the counts of one frame.
 
     Args:

@@ -27,10 +27,10 @@ _TAPER = 0.7
 
 def without_negatives(name: str, mu: ArrayLike, remedy: str, mm_per_unit: float = 1.0) -> Any:
     """The map with small negative values as 0. Any others are an error."""
-    if not is_traced(mu) and not is_sharded(mu) and np.min(mu) >= 0:
+    if not is_traced(mu) and not is_sharded(mu) and np.asarray(mu).min() >= 0:
         check_nonnegative(name, mu, remedy)
         return mu
-    xp = np if isinstance(mu, np.ndarray) else jnp
+    xp = jnp if is_traced(mu) or is_sharded(mu) else np
     mu = xp.asarray(mu)
     mu = xp.where((mu < 0) & (mu >= -_MOST_NEGATIVE * mm_per_unit), 0, mu)
     check_nonnegative(name, mu, remedy)
