@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxpet import diagnostics, io, listmode, nn, phantoms, physics, pipeline, plot, priors, uncertainty
-    from jaxpet.geometry import TOF, ImageGrid, Lines, ParallelBeam, Scanner, SinogramGeometry, scanners
-    from jaxpet.models import EmissionModel, ListModeModel, deviance, log_likelihood, shard
+    from jaxpet.geometry import (
+        TOF,
+        Events,
+        ImageGrid,
+        Lines,
+        ParallelBeam,
+        Scanner,
+        SinogramGeometry,
+        scanners,
+    )
+    from jaxpet.models import EmissionModel, ListModeModel, deviance, log_likelihood, shard, stream
     from jaxpet.operators import LinearOperator, MatrixOperator
     from jaxpet.physics import GaussianBlur, RigidMotion, attenuation_factors
     from jaxpet.projectors import projector
@@ -28,6 +37,7 @@ if TYPE_CHECKING:
 __all__ = [
     "TOF",
     "EmissionModel",
+    "Events",
     "GaussianBlur",
     "ImageGrid",
     "LinearOperator",
@@ -63,6 +73,7 @@ __all__ = [
     "scanners",
     "shard",
     "stopping",
+    "stream",
     "streamed_osem",
     "uncertainty",
 ]

@@ -57,7 +57,7 @@ class Checkpoint:
         """The arrays of the saved result, if there is one."""
         if not self.path.exists():
             return None
-        settings, arrays = _FORMAT.read(self.path)
+        _, settings, arrays = _FORMAT.read(self.path)
         for name, value in self.settings.items():
             if settings.get(name) != value:
                 raise ValueError(f"{self.path} is from a run that differs in its {name}. {_REMEDY}")

@@ -11,7 +11,9 @@ from jaxpet._module import Module
 from jaxpet._printing import describe
 from jaxpet.diagnostics.convergence_terms import ConvergenceRecorder, ConvergenceTerms, first_iterate
 from jaxpet.models import Model
-from jaxpet.solvers import Reconstruction, Status, loop, mlem
+from jaxpet.solvers import Reconstruction, Status, mlem
+from jaxpet.solvers.inputs import checked_counts, checked_start
+from jaxpet.solvers.iterate import nothing
 
 Margins = dict[str, Float[Array, "*batch iteration"]]
 
@@ -89,11 +91,11 @@ def check_convergence(
         reference: An ML image, or at least one that fits better than the whole run. By default the result of
             a run 10 times as long, which is most of the cost.
     """
-    counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
+    counts, start = checked_counts(model, counts), checked_start(model, init)
     iterations = whole_number("iterations", iterations)
     given = reference is not None
     if reference is None:
-        reference = mlem(model, counts, _REFERENCE_RUN_FACTOR * iterations, start, record=loop.nothing)
+        reference = mlem(model, counts, _REFERENCE_RUN_FACTOR * iterations, start, record=nothing)
     recorder = ConvergenceRecorder(model, counts, reference)
     run = mlem(model, counts, iterations, start, record=recorder)
     report, reachable = _report(model, counts, start, recorder, run)

@@ -15,8 +15,9 @@ from jaxpet._checks import as_float, check_nonnegative, check_shape
 from jaxpet._module import Module
 from jaxpet.models import Model
 from jaxpet.models.likelihood import kl_terms
-from jaxpet.solvers import Iterate, Reconstruction, loop
-from jaxpet.solvers.em import start_image
+from jaxpet.solvers import Iterate, Reconstruction
+from jaxpet.solvers.inputs import checked_counts, working_dtype, zero_invalid
+from jaxpet.solvers.problem import start_image
 from jaxpet.solvers.stopping import duality_gap
 
 
@@ -77,7 +78,7 @@ class ConvergenceRecorder(Module):
     uncertainty: Float[Array, ""]
 
     def __init__(self, model: Model, counts: ArrayLike, reference: ArrayLike | Reconstruction) -> None:
-        counts = loop.checked_counts(model, counts)
+        counts = checked_counts(model, counts)
         image = reference.image if isinstance(reference, Reconstruction) else reference
         check_shape("reference", image, model.operator.in_shape)
         check_nonnegative("reference", image, "Pass an ML image, such as the result of a long `mlem` run.")
@@ -115,10 +116,10 @@ def discrimination(a: ArrayLike, b: ArrayLike, weights: ArrayLike = 1.0) -> Floa
 
 def first_iterate(model: Model, counts: Array, init: Float[Array, "..."] | None) -> Iterate:
     """The iterate that `mlem` starts from, which its history leaves out."""
-    dtype = loop.working_dtype(counts, init)
+    dtype = working_dtype(counts, init)
     sensitivity = model.sensitivity(dtype)
     image = start_image(model, counts, sensitivity, init)
-    return Iterate(model, loop.usable(counts, dtype), image, sensitivity)
+    return Iterate(model, zero_invalid(counts, dtype), image, sensitivity)
 
 
 @eqx.filter_jit

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced
 from jaxpet.models import EmissionModel
 from jaxpet.solvers import Iterate, MaxEntWarning, maxent, mlem
-from jaxpet.solvers.em import Image
+from jaxpet.solvers.iterate import Image
 from jaxpet.solvers.maximum_entropy import Problem, relative_entropy
 
 

@@ -34,7 +34,8 @@ class Archive(NamedTuple):
             file.flush()
             os.fsync(file.fileno())
 
-    def read(self, path: Path) -> tuple[Settings, Arrays]:
+    def read(self, path: Path) -> tuple[int, Settings, Arrays]:
+        """The file's version, which may be an earlier one, its settings and its arrays."""
         with path.open("rb") as file:
             try:
                 with zipfile.ZipFile(file) as archive:
@@ -46,12 +47,12 @@ class Archive(NamedTuple):
                     arrays = dict(archive)
                 header = json.loads(str(arrays.pop(self.header)))
                 version = header["version"]
-                if version == self.version:
-                    return dict(header["settings"]), arrays
+                if version in range(1, self.version + 1):
+                    return version, dict(header["settings"]), arrays
             except _DAMAGE as error:
                 raise ValueError(
                     f"{path} is damaged, or was not written by {self.writer} ({error}). {self.remedy}"
                 ) from error
         raise ValueError(
-            f"{path} has format version {version}, but only version {self.version} is known. Upgrade jaxpet."
+            f"{path} has format version {version}, but {self.version} is the latest known. Upgrade jaxpet."
         )

@@ -8,11 +8,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced
-from jaxpet.models.base import Model, checked_operator, per_bin
+from jaxpet.models.base import Model, checked_operator
 from jaxpet.models.likelihood import log_likelihood
 from jaxpet.models.poisson import check_key, sample_poisson
 from jaxpet.operators import LinearOperator
-from jaxpet.physics.terms import Term
+from jaxpet.physics import terms
+from jaxpet.physics.terms import PerBin, Term, checked
 
 
 class EmissionModel(Model):
@@ -24,26 +25,24 @@ class EmissionModel(Model):
         background: Expected randoms and scatter, in counts.
 
     Factors and background broadcast to the operator's output, so they need no time-of-flight axis.
+    Each is a number, an array or a compact `physics.Term`.
     """
 
-    def __init__(
-        self, operator: LinearOperator, factors: ArrayLike = 1.0, background: ArrayLike = 0.0
-    ) -> None:
+    def __init__(self, operator: LinearOperator, factors: PerBin = 1.0, background: PerBin = 0.0) -> None:
         self.operator = checked_operator(operator)
-        self.factors = per_bin("factors", factors, operator.out_shape)
-        self.background = per_bin("background", background, operator.out_shape)
+        self.factors = checked("factors", factors, operator.out_shape)
+        self.background = checked("background", background, operator.out_shape)
 
     def sensitivity(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "..."]:
-        return _sensitivity(self.operator, self.factors, dtype)
+        return _sensitivity(self, dtype)
 
-    def log_likelihood(
-        self, counts: ArrayLike, image: ArrayLike, mean: Float[Array, "..."] | None = None
-    ) -> Float[Array, ""]:
-        return log_likelihood(self.placed_counts(counts), self.mean(image) if mean is None else mean)
+    def poisson_sum(self, counts: Array, image: Array, mean: Array, floor: Array | None) -> Float[Array, ""]:
+        return log_likelihood(counts, mean, floor=floor)
 
     def total_background(self) -> Float[Array, ""]:
-        total = self.background.total() if isinstance(self.background, Term) else self.background.sum()
-        return total * (math.prod(self.operator.out_shape) / max(1, math.prod(self.background.shape)))
+        # Unlike an array, a term has no padding.
+        shape = self.data_shape if isinstance(self.background, Term) else self.operator.out_shape
+        return terms.total(self.background, shape)
 
     def sample(self, key: PRNGKeyArray, image: ArrayLike) -> Float[Array, "..."]:
         """Draw the counts of one scan: whole numbers, in the image's float type."""
@@ -74,20 +73,15 @@ class EmissionModel(Model):
                 f"`background_fraction` must be at least 0 and below 1, not {background_fraction}."
             )
         else:
-            shape = jnp.where(background > 0, shape, self.place(jnp.ones((), shape.dtype)))
+            if not isinstance(shape, Term):
+                shape = jnp.where(background > 0, shape, self.place(jnp.ones((), shape.dtype)))
             background = jnp.where(background > 0, background, float(math.prod(self.data_shape)))
             factor_scale = total * (1 - background_fraction) / trues
             background_scale = total * background_fraction / background
-        scaled = (
-            self.factors.astype(trues.dtype) * factor_scale,
-            shape.astype(trues.dtype) * background_scale,
-        )
+        scaled = terms.times(self.factors, factor_scale), terms.times(shape, background_scale)
         return eqx.tree_at(lambda model: (model.factors, model.background), self, scaled)
 
 
 @eqx.filter_jit
-def _sensitivity(operator: LinearOperator, factors: Array, dtype: DTypeLike) -> Float[Array, "..."]:
-    factors = factors.expanded() if isinstance(factors, Term) else factors
-    return operator.apply_adjoint_to_broadcast(
-        as_float(jnp.array(factors, dtype, ndmin=len(operator.out_shape)))
-    )
+def _sensitivity(model: Model, dtype: DTypeLike) -> Float[Array, "..."]:
+    return model.operator.apply_adjoint_to_broadcast(as_float(model.on_bins(model.factors, dtype)))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxpet._checks import as_array, as_float, check_nonnegative, check_shape
+from jaxpet._checks import as_array, as_float, check_nonnegative, check_shape, is_traced, positive_number
 
 # Expected counts have no unit, so this floor does not depend on the operator's scale.
 # Its square is still a normal float32, which keeps second derivatives finite.
@@ -51,27 +51,62 @@ _misfit.defjvps(
 )
 
 
-def deviance(counts: ArrayLike, mean: ArrayLike) -> Float[Array, ""]:
+def deviance(counts: ArrayLike, mean: ArrayLike, *, floor: ArrayLike | None = None) -> Float[Array, ""]:
     """The Poisson deviance `2 sum(y log(y / mean) - y + mean)`.
 
-    A bin with counts but a mean of 0 would make it infinite, and is left out.
+    It is infinite if a bin has counts and a mean of 0 or less, and NaN if any mean is. In a bin without
+    counts, a negative mean costs as much as its opposite.
+
+    Args:
+        counts: The measured counts.
+        mean: The expected counts, of the same shape.
+        floor: A small positive mean, such as 1e-3 of the typical one. Below it the function goes on as a
+            parabola, so that a loss stays finite and its gradient leads back to positive means.
     """
     mean = as_float(mean)
     check_shape("counts", counts, mean.shape)
     check_nonnegative("counts", counts, "Poisson counts are finite and at least 0: pass the raw prompts.")
-    return _deviance(as_array(counts), mean)
+    return _deviance(as_array(counts), mean, checked_floor(floor))
 
 
 @jax.jit
-def _deviance(counts: Array, mean: Float[Array, "..."]) -> Float[Array, ""]:
+def _deviance(counts: Array, mean: Float[Array, "..."], floor: Array | None) -> Float[Array, ""]:
     counts = counts.astype(mean.dtype)
-    terms = jnp.where(mean > 0, _misfit(counts, floored(mean)), 0)
-    return 2 * jnp.where(counts > 0, terms, mean).sum()
+    least, penalty = raised_to_floor(counts, mean, floor)
+    if floor is None:
+        terms = jnp.where(counts > 0, _misfit(counts, least), magnitude(mean))
+    else:
+        terms = jnp.where(counts > 0, _misfit(counts, least) + (mean - least), mean)
+    return 2 * (terms + penalty).sum()
 
 
-def log_likelihood(counts: ArrayLike, mean: ArrayLike) -> Float[Array, ""]:
-    """The Poisson log-likelihood, counted from that of a perfect fit: `-deviance / 2`.
+def raised_to_floor(counts: Array, mean: Array, floor: Array | None) -> tuple[Array, Array]:
+    """A mean that has a logarithm, and what `-counts log(mean)` exceeds its value there by."""
+    if floor is None:
+        least, penalty = floored(mean), jnp.where((counts > 0) & (mean <= 0), jnp.inf, 0)
+    else:
+        least = jnp.where(mean < floor, floor, mean).astype(mean.dtype)
+        # Taylor's series at the floor. A bin without counts has the same curvature below 0 as one count.
+        below = jnp.where(counts > 0, least - mean, jnp.where(mean < 0, -mean, 0)) / least
+        penalty = counts * below + jnp.where(counts > 0, counts, 1) * below**2 / 2
+    return least, jnp.where(jnp.isnan(mean) | ~(counts >= 0), jnp.nan, penalty)
+
+
+def magnitude(values: Array) -> Array:
+    """The absolute value, with a slope of 1 at 0."""
+    return jnp.where(values < 0, -values, values)
+
+
+def checked_floor(floor: ArrayLike | None) -> Array | None:
+    if floor is None:
+        return None
+    check_shape("floor", floor, ())
+    return jnp.asarray(floor if is_traced(floor) else positive_number("floor", floor), float)
+
+
+def log_likelihood(counts: ArrayLike, mean: ArrayLike, *, floor: ArrayLike | None = None) -> Float[Array, ""]:
+    """The Poisson log-likelihood, counted from that of a perfect fit: `-deviance / 2`, with its arguments.
 
     Without that constant, float32 could not resolve its changes at clinical count levels.
     """
-    return -deviance(counts, mean) / 2
+    return -deviance(counts, mean, floor=floor) / 2

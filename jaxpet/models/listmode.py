@@ -5,12 +5,15 @@ from typing import Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape
-from jaxpet.models.base import Model, checked_operator, per_bin
-from jaxpet.models.likelihood import floored
+from jaxpet.models.base import Model, checked_operator
+from jaxpet.models.likelihood import magnitude, raised_to_floor
+from jaxpet.models.placement import Index, Placement
 from jaxpet.operators import LinearOperator
+from jaxpet.physics.terms import checked
 
 # Below this share of the largest sensitivity, a voxel is only grazed and one event would make it huge.
 _LEAST_SENSITIVITY = 1e-4
@@ -56,31 +59,30 @@ class ListModeModel(Model):
                 f"`operator` gives shape {operator.out_shape}, not one value for each event. Give the events "
                 "their `tof_bin`, or use `EmissionModel` for binned counts."
             )
-        self.factors = per_bin("factors", factors, operator.out_shape)
-        self.background = per_bin("background", background, operator.out_shape)
-        self.background_counts = per_bin("total_background", total_background, ())
+        self.factors = checked("factors", factors, operator.out_shape)
+        self.background = checked("background", background, operator.out_shape)
+        self.placement = Placement(is_list=True)
+        self.background_counts = checked("total_background", total_background, ())
         check_shape("sensitivity", sensitivity, operator.in_shape)
         check_nonnegative("sensitivity", sensitivity, "Back project the factors of all detector pairs.")
         self.sensitivity_image = image = as_float(sensitivity)
         if field_of_view is None:
             field_of_view = operator.field_of_view() & (image > _LEAST_SENSITIVITY * image.max())
-        self.inside = per_bin("field_of_view", field_of_view, operator.in_shape) > 0
+        self.inside = checked("field_of_view", field_of_view, operator.in_shape) > 0
 
-    def sensitivity(self, dtype: jnp.dtype | type = np.float32) -> Float[Array, "..."]:
+    def sensitivity(self, dtype: DTypeLike = np.float32) -> Float[Array, "..."]:
         return self.sensitivity_image.astype(dtype)
 
-    def log_likelihood(
-        self, counts: ArrayLike, image: ArrayLike, mean: Float[Array, "..."] | None = None
-    ) -> Float[Array, ""]:
-        """`sum(counts log(mean)) - sensitivity . image - total_background`, without events of mean 0.
+    def poisson_sum(self, counts: Array, image: Array, mean: Array, floor: Array | None) -> Float[Array, ""]:
+        """`sum(counts log(mean)) - sensitivity . |image| - total_background`.
 
         A list has no perfect fit to count from, so this is as large as the list is long, and float32 resolves
-        about 1e-7 of that. `stopping.duality_gap` does not depend on it.
+        about 1e-7 of that. It lacks the empty bins too, where a negative voxel would otherwise gain.
         """
-        counts = self.placed_counts(counts)
-        mean = self.mean(image) if mean is None else mean
-        logs = jnp.asarray(counts).astype(mean.dtype) * jnp.log(floored(mean))
-        trues = self.sensitivity(mean.dtype) * jnp.asarray(image).astype(mean.dtype)
+        counts = counts.astype(mean.dtype)
+        least, penalty = raised_to_floor(counts, mean, floor)
+        logs = counts * jnp.log(least) - penalty
+        trues = self.sensitivity(mean.dtype) * magnitude(image.astype(mean.dtype))
         return logs.sum() - trues.sum() - self.background_counts.astype(mean.dtype)
 
     def total_background(self) -> Float[Array, ""]:
@@ -92,19 +94,10 @@ class ListModeModel(Model):
     def is_valid(self) -> Bool[Array, ""]:
         return super().is_valid() & all_nonnegative(self.sensitivity_image, self.background_counts)
 
-    def subset(self, index: int | Int[Array, ""], count: int) -> Self:
-        """The events `index::count` in the operator's own order, as a scan `count` times shorter.
-
-        That order groups similar lines, so each subset is a stratified sample and stays fast to project.
-        """
+    def subset(self, index: Index, count: int) -> Self:
+        """The events `index::count` in the operator's own order, as a scan `count` times shorter."""
         return eqx.tree_at(
             lambda model: (model.sensitivity_image, model.background_counts),
             super().subset(index, count),
             (self.sensitivity_image / count, self.background_counts / count),
         )
-
-    def _subset_views(
-        self, index: int | Int[Array, ""], count: int
-    ) -> tuple[Int[Array, " view"], Bool[Array, " view"]]:
-        ranks, exists = super()._subset_views(index, count)
-        return self.operator.view_at(ranks), exists

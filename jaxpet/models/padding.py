@@ -2,7 +2,6 @@
 
 from typing import Any, TypeVar
 
-import equinox as eqx
 import numpy as np
 
 from jaxpet._checks import as_array, is_traced
@@ -29,5 +28,5 @@ def padded(model: M, counts: Any) -> tuple[M, Any]:
     def extended(values: Any) -> Any:
         return resized(as_array(values), length) if np.shape(values) == (events,) else values
 
-    parts = (operator, extended(model.factors), extended(model.background))
-    return eqx.tree_at(lambda m: (m.operator, m.factors, m.background), model, parts), extended(counts)
+    terms = extended(model.factors), extended(model.background)
+    return model.placed(model.placement, operator, *terms), extended(counts)

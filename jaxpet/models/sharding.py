@@ -1,22 +1,18 @@
 """Models whose data are spread over a mesh of devices."""
 
-import dataclasses
-from typing import Any, Self, TypeVar, cast
+from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array
 
 from jaxpet._checks import check_array
-from jaxpet.models.base import Model, check_broadcasts, per_bin
-from jaxpet.models.emission import EmissionModel
-from jaxpet.models.listmode import ListModeModel
-from jaxpet.models.shares import Layout, ShardedOperator
+from jaxpet.models.base import AnyModel, Model, check_is_whole
+from jaxpet.models.placement import Index, Placement, with_rank
+from jaxpet.models.sharded_operator import Layout, ShardedOperator
 from jaxpet.operators.base import Shape
-
-AnyModel = TypeVar("AnyModel", bound=Model)
+from jaxpet.physics.terms import PerBin, Term, check_broadcasts, checked
 
 
 def shard(
@@ -24,8 +20,8 @@ def shard(
     mesh: Mesh | None = None,
     axis: str | tuple[str, ...] | None = None,
     *,
-    factors: ArrayLike | None = None,
-    background: ArrayLike | None = None,
+    factors: PerBin | None = None,
+    background: PerBin | None = None,
     own_events: bool = False,
 ) -> AnyModel:
     """The same model, with its views or events dealt out to devices. Every solver takes it.
@@ -45,58 +41,48 @@ def shard(
     Example:
         >>> image = osem(shard(model), counts, subsets=34).image
     """
-    if isinstance(model, Sharded):
-        raise ValueError("`model` is sharded already. Shard the model that it was made from.")
-    if type(model) not in (EmissionModel, ListModeModel):
-        raise TypeError(f"`model` is a {type(model).__name__}. Give an `EmissionModel` or a `ListModeModel`.")
+    check_is_whole(model)
     mesh, axes = _checked_mesh(mesh, axis)
-    if isinstance(model, ListModeModel):
-        kind, layout = ShardedListModeModel, Layout.of_events(model.operator, mesh, axes, own_events)
+    if model.placement.is_list:
+        layout = Layout.of_events(model.operator, mesh, axes, own_events)
     elif own_events:
         raise ValueError("`own_events` is for list mode. For a sinogram, pass memory-mapped arrays.")
     else:
-        kind, layout = ShardedEmissionModel, Layout.of_views(model.operator, mesh, axes)
+        layout = Layout.of_views(model.operator, mesh, axes)
+    operator = ShardedOperator.of(model.operator, layout)
 
-    fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
-    fields["operator"] = operator = ShardedOperator.of(model.operator, layout)
-    for name, given in (("factors", factors), ("background", background)):
-        values = fields[name] if given is None else given
+    def placed(name: str, own: PerBin, given: PerBin | None) -> PerBin:
+        values = own if given is None else given
         check_broadcasts(name, values, model.operator.out_shape)
+        if isinstance(values, Term) and not model.placement.is_list:
+            return values
         # With an entry for each view, even one number can be 0 in the padding.
-        placed = layout.place(_with_rank(values, len(operator.out_shape)))
-        fields[name] = placed if given is None else per_bin(name, placed, operator.out_shape)
-    return cast(AnyModel, kind(fields))
+        values = layout.place(with_rank(values, len(operator.out_shape)))
+        return values if given is None else checked(name, values, operator.out_shape)
+
+    terms = placed("factors", model.factors, factors), placed("background", model.background, background)
+    return model.placed(Sharded(model.placement.is_list), operator, *terms)
 
 
 def sharded_like(model: AnyModel, other: Model) -> AnyModel:
     """`model` on the devices of `other`, if that is sharded."""
-    if not isinstance(other, Sharded):
+    if not isinstance(other.operator, ShardedOperator):
         return model
-    return shard(model, other.sharded.layout.mesh, other.sharded.layout.axes)
+    return shard(model, other.operator.layout.mesh, other.operator.layout.axes)
 
 
-class Sharded(Model):
-    """A model on a `ShardedOperator`. Its padding has no factor, no background and no counts."""
+class Sharded(Placement):
+    """In the layout of a `ShardedOperator`. Its padding has no factor, no background and no counts."""
 
-    def __init__(self, fields: dict[str, Any]) -> None:
-        for name, value in fields.items():
-            setattr(self, name, value)
+    def views(self, operator: ShardedOperator) -> int:
+        return operator.layout.total
 
-    @property
-    def sharded(self) -> ShardedOperator:
-        return cast(ShardedOperator, self.operator)
+    def data_shape(self, operator: ShardedOperator) -> Shape:
+        return operator.shape_with(operator.layout.given)
 
-    @property
-    def views(self) -> int:
-        return self.sharded.layout.total
-
-    @property
-    def data_shape(self) -> Shape:
-        return self.sharded.shape_with(self.sharded.layout.given)
-
-    def place(self, data: Any) -> Array:
+    def place(self, operator: ShardedOperator, data: Any) -> Array:
         check_array("data", data)
-        layout, data = self.sharded.layout, _with_rank(data, len(self.data_shape))
+        layout, data = operator.layout, with_rank(data, len(operator.out_shape))
         if (views := data.shape[layout.view_axis]) not in (1, layout.given, layout.places):
             raise ValueError(
                 f"Data of shape {data.shape} have {views} views or events, but the model has {layout.given}. "
@@ -104,29 +90,16 @@ class Sharded(Model):
             )
         return layout.place(data)
 
-    def collect(self, data: Array) -> Array:
-        return self.sharded.layout.collect(self.place(data))
+    def collect(self, operator: ShardedOperator, data: Array) -> Array:
+        return operator.layout.collect(self.place(operator, data))
 
-    def subset(self, index: int | Int[Array, ""], count: int) -> Self:
-        parts = (self.subset_of(self.factors, index, count), self.subset_of(self.background, index, count))
-        return eqx.tree_at(
-            lambda model: (model.operator, model.factors, model.background),
-            self,
-            (self.sharded.subset(index, count), *parts),
-        )
+    def subset(self, operator: ShardedOperator, index: Index, count: int) -> ShardedOperator:
+        return operator.subset(index, count)
 
-    def subset_of(self, data: ArrayLike, index: int | Int[Array, ""], count: int) -> Array:
-        return self.sharded.subset_of(self.place(data), index, count)
-
-
-class ShardedEmissionModel(EmissionModel, Sharded):
-    def __init__(self, fields: dict[str, Any]) -> None:
-        Sharded.__init__(self, fields)
-
-
-class ShardedListModeModel(ListModeModel, Sharded):
-    def __init__(self, fields: dict[str, Any]) -> None:
-        Sharded.__init__(self, fields)
+    def subset_of(self, operator: ShardedOperator, data: PerBin, index: Index, count: int) -> Array:
+        if isinstance(data, Term):
+            return operator.subset_of_term(data, index, count)
+        return operator.subset_of(self.place(operator, data), index, count)
 
 
 def _checked_mesh(mesh: Mesh | None, axis: str | tuple[str, ...] | None) -> tuple[Mesh, tuple[str, ...]]:
@@ -140,9 +113,3 @@ def _checked_mesh(mesh: Mesh | None, axis: str | tuple[str, ...] | None) -> tupl
         raise ValueError(f"`axis` is {axis!r}, but the mesh has the axes {names}. Name one of those.")
     # The solvers leave it to the compiler to spread their work on bins.
     return Mesh(devices, names, axis_types=(AxisType.Auto,) * len(names)), tuple(axes)
-
-
-def _with_rank(values: Any, rank: int) -> Any:
-    """Add leading axes, without moving or reading an array."""
-    values = values if isinstance(values, jax.Array) else np.asarray(values)
-    return values if values.ndim >= rank else values[(None,) * (rank - values.ndim)]

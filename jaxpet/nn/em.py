@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxpet._arithmetic import ratio
 from jaxpet.nn.convolution import ConvNet
 from jaxpet.nn.unrolled import UPDATE_GAIN, Network, NetworkMaker, Start, Unrolled, evaluate
-from jaxpet.solvers.em import Image
+from jaxpet.solvers.iterate import Image
 
 _FIRST_STRENGTH = 20.0
 
@@ -31,8 +31,8 @@ class UnrolledEM(Unrolled):
         iterations: The number of learned iterations.
         network: Called as `network(ndim, in_channels, out_channels, key=key)` for each iteration.
         memory: Channels that each network hands on to the next.
-        start_iterations, start_subsets: The OSEM run that gives the start image. A model with fewer views
-            has one subset for each.
+        start_iterations, start_subsets: The OSEM run that gives the start image. By default it is `osem`'s
+            own; given subsets take 6 passes, and are at most as many as the views.
         key: Draws the first weights.
 
     Example:
@@ -47,8 +47,8 @@ class UnrolledEM(Unrolled):
         *,
         network: NetworkMaker = ConvNet,
         memory: int = 3,
-        start_iterations: int = 6,
-        start_subsets: int = 24,
+        start_iterations: int | None = None,
+        start_subsets: int | None = None,
         key: PRNGKeyArray,
     ) -> None:
         def stage(key: PRNGKeyArray) -> Regulariser:

@@ -18,7 +18,7 @@ from jaxpet.nn.unrolled import (
     evaluate,
     typical,
 )
-from jaxpet.solvers.em import Image
+from jaxpet.solvers.iterate import Image
 
 # Keeps residuals bounded in bins that expect almost nothing, as a share of the typical count.
 _FLOOR = 0.01
@@ -52,8 +52,8 @@ class LearnedPrimalDual(Unrolled):
         network: NetworkMaker = ConvNet,
         dual_network: NetworkMaker | None = None,
         memory: int = 3,
-        start_iterations: int = 6,
-        start_subsets: int = 24,
+        start_iterations: int | None = None,
+        start_subsets: int | None = None,
         key: PRNGKeyArray,
     ) -> None:
         def stage(key: PRNGKeyArray) -> Networks:

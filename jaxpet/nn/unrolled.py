@@ -11,16 +11,23 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from jaxpet._arithmetic import ratio
 from jaxpet._checks import whole_number
+from jaxpet._module import Module
 from jaxpet.models import Model
 from jaxpet.nn.convolution import checked_ndim
-from jaxpet.solvers import Iterate, Reconstruction, loop, osem
-from jaxpet.solvers.em import Image, Record, start_image
+from jaxpet.solvers import Iterate, Reconstruction, osem
+from jaxpet.solvers.inputs import checked_counts, checked_start, inputs_are_valid, working_dtype, zero_invalid
+from jaxpet.solvers.iterate import Image, Record
+from jaxpet.solvers.problem import start_image
+from jaxpet.solvers.result import count_unexplained, raise_on_failure, with_status
+from jaxpet.solvers.subsets import warn_if_sparse
 
 Network = Callable[[Float[Array, "channel *space"]], Float[Array, "channel *space"]]
 
 # A network learns fastest with inputs and outputs of about 1, but updates and corrections are smaller.
 UPDATE_GAIN = 20.0
 _CORRECTION_SIZE = 0.25
+# Of OSEM, where only its subsets are given.
+_START_PASSES = 6
 
 
 class NetworkMaker(Protocol):
@@ -46,34 +53,37 @@ class Start(NamedTuple):
         return Iterate(self.iterate.model, self.iterate.counts, self.scale * image, self.iterate.sensitivity)
 
 
-class Unrolled(eqx.Module):
+class Unrolled(Module):
     """A fixed number of iterations, each with weights of its own, after a few passes of OSEM.
 
     Networks see only ratios, so the result scales with the counts and inversely with the model, as EM's does.
     Each array in `stages` has a first axis that counts the iterations.
     """
 
-    stages: PyTree
+    stages: PyTree = eqx.field(repr=False)
     ndim: int = eqx.field(static=True)
     iterations: int = eqx.field(static=True)
     memory: int = eqx.field(static=True)
-    start_iterations: int = eqx.field(static=True)
-    start_subsets: int = eqx.field(static=True)
+    start_iterations: int | None = eqx.field(static=True)
+    start_subsets: int | None = eqx.field(static=True)
 
     def __init__(
         self,
         ndim: int,
         iterations: int,
         memory: int,
-        start_iterations: int,
-        start_subsets: int,
+        start_iterations: int | None,
+        start_subsets: int | None,
         make_stage: Callable[[PRNGKeyArray], PyTree],
         key: PRNGKeyArray,
     ) -> None:
         self.ndim, self.iterations = checked_ndim(ndim), whole_number("iterations", iterations)
         self.memory = whole_number("memory", memory, 0)
-        self.start_iterations = whole_number("start_iterations", start_iterations, 0)
-        self.start_subsets = whole_number("start_subsets", start_subsets)
+        self.start_subsets = None if start_subsets is None else whole_number("start_subsets", start_subsets)
+        if start_iterations is None:
+            self.start_iterations = None if start_subsets is None else _START_PASSES
+        else:
+            self.start_iterations = whole_number("start_iterations", start_iterations, 0)
         self.stages = eqx.filter_vmap(make_stage)(jax.random.split(key, iterations))
 
     def __call__(
@@ -95,13 +105,15 @@ class Unrolled(eqx.Module):
                 history. By default there is no history.
             checkpoint: Whether a gradient recomputes each iteration, instead of storing its inner values.
         """
-        counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
+        counts, start = checked_counts(model, counts), checked_start(model, init)
         if len(model.operator.in_shape) != self.ndim:
             raise ValueError(
                 f"The network was built for {self.ndim}D images, but the model's have shape "
                 f"{model.operator.in_shape}. Build it with `ndim=grid.ndim`."
             )
-        return loop.reported(_run(self, model, counts, start, record, checkpoint))
+        if self.start_subsets and self.start_iterations and start is None:
+            warn_if_sparse(model, counts, min(self.start_subsets, model.views))
+        return raise_on_failure(_run(self, model, counts, start, record, checkpoint))
 
     @abc.abstractmethod
     def blank_memory(self, start: Start) -> PyTree[Array]:
@@ -133,12 +145,13 @@ def evaluate(network: Network, inputs: list[Array], memory: Array) -> tuple[Arra
 def _run(
     net: Unrolled, model: Model, counts: Array, init: Image | None, record: Record | None, checkpoint: bool
 ) -> Reconstruction:
-    dtype = loop.working_dtype(counts, init)
-    data, sensitivity = loop.usable(counts, dtype), model.sensitivity(dtype)
+    dtype = working_dtype(counts, init)
+    data, sensitivity = zero_invalid(counts, dtype), model.sensitivity(dtype)
     first = start_image(model, data, sensitivity, init)
     uniform = Iterate(model, data, start_image(model, data, sensitivity, None), sensitivity)
-    if init is None and net.start_iterations:
-        first = osem(model, data, min(net.start_subsets, model.views), net.start_iterations).image
+    if init is None and net.start_iterations != 0:
+        subsets = net.start_subsets and min(net.start_subsets, model.views)
+        first = osem(model, data, subsets, net.start_iterations).image
     # Weighting by counts makes the scale independent of the empty space around the object.
     start = Start(Iterate(model, data, first, sensitivity), typical(first, first * sensitivity))
     weights, structure = eqx.partition(net.stages, eqx.is_array)
@@ -152,6 +165,6 @@ def _run(
     body = jax.checkpoint(iteration, prevent_cse=False) if checkpoint else iteration
     state = (start.image, net.blank_memory(start))
     (image, _), history = jax.lax.scan(body, state, weights, length=net.iterations)
-    image, status = loop.judged(start.scale * image, loop.inputs_are_valid(model, counts, init))
-    unexplained = loop.count_unexplained(counts, uniform.mean)
+    image, status = with_status(start.scale * image, inputs_are_valid(model, counts, init))
+    unexplained = count_unexplained(counts, uniform.mean)
     return Reconstruction(image, history, status, jnp.int32(net.iterations), unexplained)

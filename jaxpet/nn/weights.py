@@ -1,5 +1,6 @@
 """A network's weights on disk: a NumPy `.npz` archive, with a description of the architecture they fit."""
 
+import copy
 import dataclasses
 import os
 from pathlib import Path
@@ -12,6 +13,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxpet.io.archive import Archive
+from jaxpet.nn.unrolled import Unrolled
+from jaxpet.operators.frozen import Frozen, freeze, thaw
 
 Net = TypeVar("Net")
 
@@ -34,8 +37,22 @@ def save(path: str | os.PathLike[str], network: PyTree, *, overwrite: bool = Fal
 
 
 def load(path: str | os.PathLike[str], like: Net) -> Net:
-    """A copy of `like` with the weights from a file. Build it as the saved one was built, with any key."""
-    settings, stored = _FORMAT.read(Path(path))
+    """A copy of `like` with the weights from a file. Build it as the saved one was built, with any key.
+
+    An unrolled network gets the file's own start settings, since its weights were trained for them.
+    """
+    _, settings, stored = _FORMAT.read(Path(path))
+
+    def started(keys: Any, node: Any) -> Any:
+        if not isinstance(node, Unrolled):
+            return node
+        node = copy.copy(node)
+        for field in ("start_iterations", "start_subsets"):
+            value = settings.get(f"{_name(keys)}.{field}")
+            object.__setattr__(node, field, None if value is None else int(value))
+        return node
+
+    like = jax.tree.map_with_path(started, like, is_leaf=lambda node: isinstance(node, Unrolled))
     arrays = _arrays(like)
     saved = settings | {name: f"an array of shape {values.shape}" for name, values in stored.items()}
     given = _settings(like, "network") | {name: f"an array of shape {a.shape}" for name, a in arrays.items()}
@@ -47,9 +64,13 @@ def load(path: str | os.PathLike[str], like: Net) -> Net:
                 f"{path} holds another architecture: `{name}` is {saved.get(name, 'missing')} in the file, "
                 f"but {given.get(name, 'missing')} in `like`. Build `like` as the saved network was built."
             )
-    return jax.tree.map_with_path(
-        lambda keys, leaf: jnp.asarray(stored[_name(keys)], leaf.dtype) if _is_weight(leaf) else leaf, like
-    )
+
+    def loaded(keys: Any, leaf: Any) -> Any:
+        if isinstance(leaf, Frozen):
+            return freeze(stored[_name(keys)])
+        return jnp.asarray(stored[_name(keys)], leaf.dtype) if _is_weight(leaf) else leaf
+
+    return jax.tree.map_with_path(loaded, like, is_leaf=lambda node: isinstance(node, Frozen))
 
 
 def _is_weight(leaf: Any) -> bool:
@@ -61,7 +82,7 @@ def _name(keys: Any, root: str = "network") -> str:
 
 
 def _arrays(network: PyTree) -> dict[str, Any]:
-    return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(network) if _is_weight(leaf)}
+    return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(thaw(network)) if _is_weight(leaf)}
 
 
 def _portable(leaf: Any) -> np.ndarray:

@@ -157,8 +157,7 @@ class Sum(_Combination):
         return jnp.stack([total(part, self.shape) for part in self.parts]).sum()
 
 
-def checked(name: str, values: PerBin, shape: Shape) -> Any:
-    """Check factors or a background, and keep them as small as they were given."""
+def check_broadcasts(name: str, values: PerBin, shape: Shape) -> None:
     check_array(name, values)
     given = np.shape(values)
     if len(given) > len(shape) or any(
@@ -168,6 +167,11 @@ def checked(name: str, values: PerBin, shape: Shape) -> Any:
             f"`{name}` has shape {given}, which does not broadcast to the data's shape {shape}. "
             "Give one number, or an array from the same geometry."
         )
+
+
+def checked(name: str, values: PerBin, shape: Shape) -> Any:
+    """Check factors or a background, and keep them as small as they were given."""
+    check_broadcasts(name, values, shape)
     if isinstance(values, Term):
         return values
     check_nonnegative(name, values, "Give finite values of at least 0; a dead bin has a factor of 0.")

@@ -9,16 +9,17 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._arithmetic import ratio
 from jaxpet._checks import check_shape, is_traced, whole_number
+from jaxpet._progress import advance, progress_bar
 from jaxpet.geometry import ImageGrid, SinogramGeometry
 from jaxpet.models import EmissionModel
-from jaxpet.models.base import per_bin
 from jaxpet.physics import EnergyWindow, attenuation_factors, fit_tails, scatter_tails, simulate_scatter
 from jaxpet.physics.normalisation import check_geometry, pairs_or_one
 from jaxpet.physics.scatter.coarse import coarser
 from jaxpet.physics.scatter.simulation import checked_grid, checked_mu, voxel_mm
-from jaxpet.physics.terms import plus, times
+from jaxpet.physics.terms import checked, plus, times
 from jaxpet.projectors import projector
-from jaxpet.solvers import loop, osem
+from jaxpet.solvers import osem
+from jaxpet.solvers.inputs import checked_counts
 from jaxpet.solvers.result import UnexplainedCountsWarning
 
 # Scatter depends only on an image's coarse shape, which EM finds in few updates.
@@ -81,21 +82,21 @@ def estimate_scatter(
     check_geometry(geometry)
     check_shape("prompts", prompts, geometry.shape)
     grid, mu_grid, rounds = checked_grid("grid", grid), mu_grid or grid, whole_number("rounds", rounds)
-    mu, randoms = checked_mu(mu, mu_grid), per_bin("randoms", randoms, geometry.shape)
+    mu, randoms = checked_mu(mu, mu_grid), checked("randoms", randoms, geometry.shape)
     if normalisation is None:
         normalisation = pairs_or_one(geometry)
-    normalisation = per_bin("normalisation", normalisation, geometry.shape)
+    normalisation = checked("normalisation", normalisation, geometry.shape)
     if survival is None:
         survival = attenuation_factors(projector(geometry.with_tof(None), mu_grid), mu)
-    factors = times(normalisation, per_bin("survival", survival, geometry.shape))
+    factors = times(normalisation, checked("survival", survival, geometry.shape))
     tails = scatter_tails(mu, mu_grid, geometry) if tail_fit else None
 
     coarse = coarser(grid, voxel_mm(geometry.scanner))
     model = EmissionModel(projector(geometry, coarse), factors, randoms)
-    prompts = loop.checked_counts(model, prompts)
+    prompts = checked_counts(model, prompts)
     subsets = max(1, min(_MOST_SUBSETS, model.views // _FEWEST_VIEWS))
     image, scatter, scale = None, jnp.zeros(()), jnp.ones(geometry.planes)
-    with loop.progress_bar("Scatter", rounds, prompts.size * rounds, progress, model, prompts) as bar:
+    with progress_bar("Scatter", rounds, prompts.size * rounds, progress, model, prompts) as bar:
         for _ in range(rounds):
             with warnings.catch_warnings():
                 # Until there is an estimate, nothing explains the scatter in bins that miss the grid.
@@ -115,7 +116,7 @@ def estimate_scatter(
                 scatter = times(scale[:, None, None], simulated)
             del simulated
             if bar is not None:
-                loop.advance(bar)
+                advance(bar)
 
     typical = jnp.median(scale)
     if not is_traced(typical) and not _PLAUSIBLE_SCALE[0] < typical < _PLAUSIBLE_SCALE[1]:

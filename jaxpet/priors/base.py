@@ -2,13 +2,14 @@
 
 import abc
 from collections.abc import Callable
+from typing import Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative
+from jaxpet._module import Module
 
 Image = Float[Array, "..."]
 Scalar = Float[Array, ""]
@@ -17,7 +18,7 @@ _PROBES = 8
 _POWER_STEPS = 6
 
 
-class Prior(eqx.Module):
+class Prior(Module):
     """A penalty on an image: `prior(image)` is one number, its weight included.
 
     A subclass defines `__call__`. It may also define faster forms of `gradient` and `curvature`.
@@ -52,6 +53,13 @@ class Prior(eqx.Module):
         scale = jnp.where(rows > 0, jax.lax.rsqrt(rows), 0)
         largest = jnp.linalg.norm(jax.lax.fori_loop(0, _POWER_STEPS, power_step, probe(0)).ravel())
         return rows * jnp.maximum(1, largest / 2)
+
+    def within(self, seen: Bool[Array, "..."]) -> Self:
+        """The prior without its terms on the voxels that are not `seen`.
+
+        One that cannot drop them stays as it is. Those voxels then settle wherever they cost it least.
+        """
+        return self
 
     def is_valid(self) -> Bool[Array, ""]:
         """Whether the values are usable. Construction cannot check traced ones."""

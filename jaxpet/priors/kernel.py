@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpet._checks import is_traced, whole_number
 from jaxpet.geometry.grid import ImageGrid, checked_grid
+from jaxpet.operators.frozen import Table, freeze, thaw
 from jaxpet.operators.image import ImageOperator
 from jaxpet.operators.rows import take_rows
 from jaxpet.priors.base import Scalar, parameter
@@ -34,7 +35,7 @@ class KernelOperator(ImageOperator):
     """
 
     sources: Int[Array, "neighbour voxel"]
-    weights: Float[Array, "neighbour voxel"]
+    weights: Table
     grid: ImageGrid = eqx.field(static=True)
 
     def __init__(
@@ -58,11 +59,13 @@ class KernelOperator(ImageOperator):
         width = parameter("sigma", sigma)
         if not is_traced(sigma) and sigma == 0:
             raise ValueError("`sigma` must be positive. 1 is one standard deviation of the anatomical image.")
-        self.sources, self.weights = _tables(features, width, grid, count, radius)
+        self.sources, self.weights = freeze(_tables(features, width, grid, count, radius))
 
     def apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         return (
-            (self.weights.astype(x.dtype) * take_rows(x.ravel(), self.sources)).sum(axis=0).reshape(x.shape)
+            (thaw(self.weights).astype(x.dtype) * take_rows(x.ravel(), self.sources))
+            .sum(axis=0)
+            .reshape(x.shape)
         )
 
 

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -67,6 +67,11 @@ class PairwisePrior(Prior):
 
     def curvature(self, image: ArrayLike) -> Image:
         return _over_neighbours(self, type(self).stiffness, as_float(image))
+
+    def within(self, seen: Bool[Array, "..."]) -> Self:
+        check_shape("image", seen, self.grid.shape)
+        kappa = seen * (jnp.float32(1) if self.kappa is None else self.kappa)
+        return eqx.tree_at(lambda prior: prior.kappa, self, kappa, is_leaf=lambda leaf: leaf is None)
 
     def is_valid(self) -> Bool[Array, ""]:
         return all_nonnegative(*jax.tree.leaves(eqx.filter(self, eqx.is_inexact_array)))

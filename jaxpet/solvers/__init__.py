@@ -1,34 +1,42 @@
 """Reconstruction algorithms."""
 
 from jaxpet.solvers import stopping
-from jaxpet.solvers.em import Iterate, em_step, mlem
+from jaxpet.solvers.checkpoint import Checkpoint
+from jaxpet.solvers.driver import solve
+from jaxpet.solvers.em import em_step, mlem, osem, streamed_osem
 from jaxpet.solvers.fbp import fbp
+from jaxpet.solvers.iterate import Iterate
 from jaxpet.solvers.maximum_entropy import MaxEntReconstruction, MaxEntWarning, Regime, maxent
 from jaxpet.solvers.mlaa import JointReconstruction, mlaa
-from jaxpet.solvers.osem import osem
 from jaxpet.solvers.penalised import (
     BSREM,
     SVRG,
+    ConvergenceWarning,
     DivergenceWarning,
     MapReconstruction,
     Optimiser,
     map_estimate,
 )
+from jaxpet.solvers.problem import Method
 from jaxpet.solvers.result import Reconstruction, Status, UnexplainedCountsWarning
-from jaxpet.solvers.streaming import streamed_osem
+from jaxpet.solvers.subsets import SparseSubsetsWarning
 
 __all__ = [
     "BSREM",
     "SVRG",
+    "Checkpoint",
+    "ConvergenceWarning",
     "DivergenceWarning",
     "Iterate",
     "JointReconstruction",
     "MapReconstruction",
     "MaxEntReconstruction",
     "MaxEntWarning",
+    "Method",
     "Optimiser",
     "Reconstruction",
     "Regime",
+    "SparseSubsetsWarning",
     "Status",
     "UnexplainedCountsWarning",
     "em_step",
@@ -38,6 +46,7 @@ __all__ = [
     "mlaa",
     "mlem",
     "osem",
+    "solve",
     "stopping",
     "streamed_osem",
 ]

@@ -1,101 +1,90 @@
-"""Maximum likelihood by expectation maximisation (Shepp and Vardi, IEEE Trans. Med. Imaging 1, 1982)."""
+"""Maximum likelihood by expectation maximisation (Shepp and Vardi, IEEE Trans. Med. Imaging 1, 1982).
 
-import functools
+With ordered subsets it is OSEM (Hudson and Larkin, IEEE Trans. Med. Imaging 13, 1994).
+"""
+
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Int
 
-from jaxpet._checks import as_float, check_shape, is_sharded, is_traced, whole_number
-from jaxpet.models import Model
-from jaxpet.models.likelihood import count_ratio
-from jaxpet.solvers import loop
-from jaxpet.solvers.result import Reconstruction, Status
+from jaxpet._arithmetic import ratio
+from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape, is_traced, whole_number
+from jaxpet.models import Model, stream
+from jaxpet.solvers import trees
+from jaxpet.solvers.driver import CheckpointLike, Scan, drive
+from jaxpet.solvers.inputs import checked_counts
+from jaxpet.solvers.iterate import Image, Iterate, Record, Stop, log_likelihood_of, multiplied
+from jaxpet.solvers.problem import Count, Method, Problem
+from jaxpet.solvers.result import Reconstruction, raise_on_failure
+from jaxpet.solvers.subsets import most_subsets, nested_order, safe_subsets, total_counts, warn_if_sparse
 
-Image = Float[Array, "..."]
+# About what clinical protocols take, and what `mlem` takes by default.
+DEFAULT_UPDATES = 48
+# The passes of an explicit number of subsets.
+_TEXTBOOK_PASSES = 3
 
 
-@dataclass(frozen=True)
-class Iterate:
-    """An image along a run, as `record` sees it. Each property is computed once, and only if it is used."""
+class EM(Method):
+    """One EM update for each subset in turn."""
 
-    model: Model
-    counts: Float[Array, "..."]
+    is_multiplicative: ClassVar[bool] = True
+    keeps_state: ClassVar[bool] = False
+
+    def subset_step(self, problem: Problem, state: Image, subset: Iterate, number: Count) -> Image:
+        return subset.next_image
+
+
+class _NestedEM(EM):
+    def order(self, count: int, number: Count) -> Int[Array, " subset"]:
+        return jnp.array(nested_order(count), jnp.int32)
+
+
+class _Merging(NamedTuple):
     image: Image
+    correction: Image
     sensitivity: Image
-
-    @functools.cached_property
-    def mean(self) -> Float[Array, "..."]:
-        """The expected counts."""
-        return self.model.mean(self.image)
-
-    @functools.cached_property
-    def log_likelihood(self) -> Float[Array, ""]:
-        """That of the model, at no further projection."""
-        return self.model.log_likelihood(self.counts, self.image, self.mean)
-
-    @functools.cached_property
-    def gain(self) -> Image:
-        """What EM multiplies the image by; 1 where the sensitivity is 0."""
-        seen = self.sensitivity > 0
-        correction = self.model.backproject(count_ratio(self.counts, self.mean))
-        return jnp.where(seen, correction / jnp.where(seen, self.sensitivity, 1), 1)
-
-    @functools.cached_property
-    def next_image(self) -> Image:
-        """The image after one more EM update."""
-        return multiplied(self.image, self.gain)
+    merged: Count
 
 
-def multiplied(image: Image, gain: Image) -> Image:
-    """`image * gain`. The derivative by a voxel at 0 is a product of gains: its overflow must not spread."""
-    return image * jnp.where(image > 0, gain, jax.lax.stop_gradient(gain))
+class _MergingEM(_NestedEM):
+    """`_NestedEM` for a traced number of subsets. Shapes are static, so it adds up runs of smaller ones."""
 
+    def init(self, problem: Problem, image: Image) -> _Merging:
+        return _Merging(image, jnp.zeros_like(image), jnp.zeros_like(image), jnp.int32(0))
 
-Record = Callable[[Iterate], PyTree[Array]]
-Stop = Callable[[Iterate], Bool[Array, ""]]
+    def subset_step(self, problem: Problem, state: _Merging, subset: Iterate, number: Count) -> _Merging:  # pyright: ignore
+        sums = _Merging(
+            state.image,
+            state.correction + subset.correction,
+            state.sensitivity + subset.sensitivity,
+            state.merged + 1,
+        )
+        updated = self.init(problem, multiplied(state.image, ratio(sums.correction, sums.sensitivity, 1)))
+        return trees.where(sums.merged * problem.survey.safe_subsets >= problem.subsets, updated, sums)
 
 
 def em_step(model: Model, counts: ArrayLike, image: ArrayLike, sensitivity: ArrayLike | None = None) -> Image:
     """One EM update, `image * backproject(counts / mean) / sensitivity`, for use in a loop of your own.
 
     A voxel that the model does not see keeps its value. Pass `model.sensitivity()` to save a back projection.
+    An image with a negative or non-finite voxel is refused, or under tracing gives NaN.
     """
-    image = as_float(image)
-    counts = loop.usable(loop.checked_counts(model, counts), image.dtype)
-    sensitivity = (
-        model.sensitivity(image.dtype) if sensitivity is None else jnp.asarray(sensitivity, image.dtype)
-    )
-    check_shape("sensitivity", sensitivity, model.operator.in_shape)
-    return Iterate(model, counts, image, sensitivity).next_image
+    counts, image = checked_counts(model, counts), as_float(image)
+    check_nonnegative("image", image, "EM needs a finite image of at least 0: clip it first.")
+    if sensitivity is not None:
+        sensitivity = jnp.asarray(sensitivity, image.dtype)
+        check_shape("sensitivity", sensitivity, model.operator.in_shape)
+    return _em_step(model, counts, image, sensitivity)
 
 
-def check_start_can_move(counts: Array, init: Image | None) -> None:
-    if (
-        init is not None
-        and not is_traced(counts, init)
-        and not np.any(np.asarray(init))
-        and (is_sharded(counts) or np.any(np.asarray(counts)))
-    ):
-        raise ValueError(
-            "`init` is 0 everywhere, and EM never leaves 0. Start from ones, or leave `init` out."
-        )
-
-
-def start_image(model: Model, counts: Array, sensitivity: Image, init: Image | None) -> Image:
-    """`init`, or a uniform field of view that accounts for all counts; either way 0 where no line passes."""
-    dtype = sensitivity.dtype
-    if init is not None:
-        # EM never leaves 0, so nothing is differentiated by a voxel that starts there.
-        return jnp.where((sensitivity > 0) & (init > 0), loop.usable(init, dtype), 0)
-    inside = jnp.broadcast_to(model.field_of_view(), sensitivity.shape) & (sensitivity > 0)
-    expected = jnp.where(inside, sensitivity, 0).sum()
-    return jnp.where(inside, loop.usable(counts, dtype).sum() / jnp.where(expected > 0, expected, 1), 0)
+@eqx.filter_jit
+def _em_step(model: Model, counts: Array, image: Image, sensitivity: Image | None) -> Image:
+    return jnp.where(all_nonnegative(image), Iterate(model, counts, image, sensitivity).next_image, jnp.nan)
 
 
 def mlem(
@@ -106,6 +95,7 @@ def mlem(
     *,
     record: Record | None = None,
     stop: Stop | None = None,
+    checkpoint: CheckpointLike = None,
     progress: bool | None = None,
 ) -> Reconstruction:
     """Reconstruct with EM-ML: `x <- x * A.T(y / (A x + r)) / A.T(1)`.
@@ -119,76 +109,90 @@ def mlem(
             the log-likelihood. Reuse one function object between calls, or each call recompiles.
         stop: A rule from `jaxpet.stopping`, or any test of an `Iterate`. Each replicate keeps the first image
             that passes, and its history repeats from there; `iterations` becomes a cap.
-        progress: Whether to show a progress bar. By default long runs do. Traced runs never do.
+        checkpoint: A file's path, or a `solvers.Checkpoint`. If the run is killed, the same call resumes it.
+        progress: Whether to show a progress bar. By default long runs do, in a terminal or a notebook.
 
     Example:
         >>> result = mlem(model, counts, iterations=20, record=lambda it: jnp.abs(it.image - truth).mean())
     """
-    counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
-    check_start_can_move(counts, start)
-    loop.check_callbacks(record, stop)
+    scan = Scan.of(model, counts, init, record, stop)._replace(record=record or log_likelihood_of)
     iterations = whole_number("iterations", iterations, 0)
-    with loop.progress_bar(
-        "EM-ML", iterations, counts.size * iterations, progress, model, counts, start
-    ) as bar:
-        result = _mlem(model, counts, start, iterations, record or _log_likelihood, stop, bar)
-    return loop.reported(loop.resumed(result, init))
+    return raise_on_failure(drive(scan, EM(subsets=1), iterations, checkpoint, progress, name="EM-ML").result)
 
 
-def _log_likelihood(iterate: Iterate) -> Float[Array, ""]:
-    return iterate.log_likelihood
-
-
-@eqx.filter_jit
-def _mlem(
+def osem(
     model: Model,
-    counts: Array,
-    init: Image | None,
-    iterations: int,
-    record: Record,
-    stop: Stop | None,
-    bar: Int[Array, ""] | None,
+    counts: ArrayLike,
+    subsets: int | None = None,
+    iterations: int | None = None,
+    init: ArrayLike | Reconstruction | None = None,
+    *,
+    record: Record | None = None,
+    stop: Stop | None = None,
+    checkpoint: CheckpointLike = None,
+    progress: bool | None = None,
 ) -> Reconstruction:
-    dtype = loop.working_dtype(counts, init)
-    sensitivity = model.sensitivity(dtype)
-    at = functools.partial(Iterate, model, loop.usable(counts, dtype), sensitivity=sensitivity)
+    """Reconstruct with one EM update for each subset of views in turn. Subset `q` holds `q::subsets`.
 
-    def visit(image: Image) -> _Visit:
-        iterate = at(image)
-        entry = jax.tree.map(jnp.asarray, record(iterate))
-        if stop is None:
-            return _Visit(iterate.next_image, entry, jnp.array(False))
-        done = jnp.asarray(stop(iterate), bool)
-        return _Visit(jnp.where(done, image, iterate.next_image), entry, done)
+    The default history costs no projection: it adds up each subset's log-likelihood as the pass reaches it.
+    `record=lambda it: it.log_likelihood` gives the exact value after each pass, for one more projection.
 
-    def step(state: _Visit, _: Int[Array, ""]) -> tuple[_Visit, tuple[PyTree[Array], Array]]:
-        running = True if stop is None else loop.any_replicate(~state.done)
-        state = (
-            visit(state.image)
-            if running is True
-            else jax.lax.cond(running, lambda: visit(state.image), lambda: state)
-        )
-        return state, (state.entry, state.done)
+    Args:
+        model, counts, init, record, stop, checkpoint, progress: As in `mlem`.
+        subsets: By default as many as the views and the counts allow, from 24 down to 1 for a sparse scan.
+        iterations: Passes over all subsets. By default enough for 48 updates, or 3 if `subsets` is given.
 
-    start = start_image(model, counts, sensitivity, init)
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(visit, start))
-    state, (entries, stopped) = loop.scan(step, blank._replace(image=start), iterations, bar)
-    # A step projects the image it starts from, so only the last entry needs a projection of its own.
-    last = at(state.image)
-    history = jax.tree.map(
-        lambda old, new: jnp.concatenate([old, jnp.asarray(new)[None]])[1:], entries, record(last)
+    Example:
+        >>> image = osem(model, counts).image
+    """
+    return raise_on_failure(
+        _osem(Scan.of(model, counts, init, record, stop), subsets, iterations, checkpoint, progress)
     )
-    reached = True if stop is None else state.done | stop(last)
-    outcome = jnp.where(reached, Status.OK, Status.ITERATION_LIMIT)
-    valid = loop.inputs_are_valid(model, counts, init) & jnp.isfinite(sensitivity).all()
-    image, status = loop.judged(state.image, valid, outcome)
-    updates = (~stopped).sum(dtype=jnp.int32)
-    return Reconstruction(image, history, status, updates, loop.count_unexplained(counts, last.mean))
 
 
-class _Visit(NamedTuple):
-    """The image to go on from, what was recorded of the one before, and whether that one met the rule."""
+def streamed_osem(
+    model: Model,
+    counts: np.ndarray,
+    subsets: int | None = None,
+    iterations: int | None = None,
+    init: ArrayLike | Reconstruction | None = None,
+    *,
+    factors: np.ndarray | None = None,
+    background: np.ndarray | None = None,
+    after_pass: Callable[[Reconstruction], object] | None = None,
+    progress: bool | None = None,
+) -> Reconstruction:
+    """`osem` on `stream(model, factors=factors, background=background)`.
 
-    image: Image
-    entry: PyTree[Array]
-    done: Bool[Array, ""]
+    `after_pass` is called with the result so far after each pass.
+    """
+    scan = Scan.of(stream(model, factors=factors, background=background), counts, init, None, None)
+    return raise_on_failure(_osem(scan, subsets, iterations, None, progress, after_pass))
+
+
+def default_subsets(scan: Scan) -> Count:
+    """How many subsets `osem` takes of a scan."""
+    return safe_subsets(scan.model, total_counts(scan.counts, scan.dtype), most_subsets(scan.model))
+
+
+def _osem(
+    scan: Scan,
+    subsets: int | None,
+    iterations: int | None,
+    checkpoint: CheckpointLike,
+    progress: bool | None,
+    after_pass: Callable[[Reconstruction], object] | None = None,
+) -> Reconstruction:
+    enough = None
+    if subsets is not None:
+        method, passes = EM(subsets=subsets), _TEXTBOOK_PASSES
+        warn_if_sparse(scan.model, scan.counts, method.count(scan.model))
+    elif is_traced(safe := default_subsets(scan)):
+        method, passes = _MergingEM(), DEFAULT_UPDATES
+        enough = -(-DEFAULT_UPDATES // safe) if iterations is None else None
+    else:
+        method, passes = _NestedEM(subsets=int(safe)), math.ceil(DEFAULT_UPDATES / int(safe))
+    passes = passes if iterations is None else whole_number("iterations", iterations, 0)
+    return drive(
+        scan, method, passes, checkpoint, progress, name="OSEM", enough=enough, after_pass=after_pass
+    ).result

@@ -9,14 +9,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import as_float, check_nonnegative, is_traced
+from jaxpet._control import scan
 from jaxpet.geometry import ImageGrid, ParallelBeam, SinogramGeometry
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.models import EmissionModel
-from jaxpet.models.shares import ShardedOperator
+from jaxpet.models.sharded_operator import ShardedOperator
 from jaxpet.operators.base import Composed, LinearOperator, Scaled
-from jaxpet.solvers import loop
+from jaxpet.solvers.inputs import working_dtype, zero_invalid
 from jaxpet.solvers.rebinning import Rebinning
-from jaxpet.solvers.result import Reconstruction, Status
+from jaxpet.solvers.result import Reconstruction, Status, with_status
 
 Window = Literal["ramp", "shepp-logan", "cosine", "hamming", "hann"]
 
@@ -124,12 +125,14 @@ def _fbp(
     grid: ImageGrid,
     fov: FieldOfView,
 ) -> Reconstruction:
-    dtype = loop.working_dtype(counts)
+    dtype = working_dtype(counts)
     rebinning, response = rebinning.astype(dtype), response.astype(dtype)
-    factors, background = (loop.usable(values, dtype) for values in (model.factors, model.background))
+    factors, background = (
+        zero_invalid(model.on_bins(values, dtype), dtype) for values in (model.factors, model.background)
+    )
     data = jnp.where(jnp.isfinite(counts), counts.astype(dtype), 0)
-    scan = (_with_four_axes(model.collect(values), grid.ndim) for values in (data, factors, background))
-    sinograms = rebinning(*scan) / jnp.asarray(_scale(model.operator), dtype)
+    parts = (_with_four_axes(model.collect(values), grid.ndim) for values in (data, factors, background))
+    sinograms = rebinning(*parts) / jnp.asarray(_scale(model.operator), dtype)
 
     # One more bin at each end, for the voxels at the rim.
     length, bins = 2 * (len(response) - 1), sinograms.shape[-1] + 2
@@ -138,7 +141,7 @@ def _fbp(
     image = jnp.where(fov.mask(grid), _backproject(filtered, rebinning, grid), 0)
 
     valid = model.is_valid() & jnp.isfinite(counts).all()
-    _, status = loop.judged(jnp.abs(image), valid)
+    _, status = with_status(jnp.abs(image), valid)
     return Reconstruction(jnp.where(status == Status.OK, image, 0), None, status, jnp.int32(0), jnp.int32(0))
 
 
@@ -171,4 +174,4 @@ def _backproject(filtered: Float[Array, "slice view radial"], rebinning: Rebinni
         return image + below + (position - low)[..., None] * (above - below), None
 
     blank = jnp.zeros_like(filtered, shape=(*grid.shape[-2:], len(filtered)))
-    return jnp.moveaxis(loop.scan(add_view, blank, len(rows), None)[0], -1, 0).reshape(grid.shape)
+    return jnp.moveaxis(scan(add_view, blank, len(rows))[0], -1, 0).reshape(grid.shape)

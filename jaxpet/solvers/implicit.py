@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 Tree = TypeVar("Tree")
 Vector = Float[Array, " unknown"]
@@ -23,13 +23,15 @@ def with_implicit_derivatives(
     residual: Callable[[Tree], Tree],
     preconditioner: Tree,
     *,
+    converged: ArrayLike = True,
     tolerance: float | None = None,
     max_steps: int = 2000,
 ) -> Tree:
     """Return `solution`, with the derivatives that keep `residual(solution)` at 0.
 
     They are taken by whatever `residual` closes over, forward or reverse and to any order. Each costs one run
-    of conjugate gradients, in constant memory. Under `jit`, an undifferentiated call costs nothing.
+    of conjugate gradients, in constant memory, and is NaN if that fails. Under `jit`, an undifferentiated
+    call costs nothing.
 
     Args:
         solution: An array or pytree of one float type, found from `constant` inputs.
@@ -37,6 +39,7 @@ def with_implicit_derivatives(
             positive definite on the free unknowns.
         preconditioner: About 1 over that Jacobian's diagonal, shaped like `solution`. It is 0 for unknowns
             that are not free, such as voxels held at 0, and these get a derivative of 0.
+        converged: Whether `solution` is one. If not, its derivatives are NaN.
         tolerance: The relative residual of the preconditioned system at which to stop. By default 1e-5 in
             float32 and 1e-10 in float64.
         max_steps: A cap on the steps of conjugate gradients.
@@ -46,17 +49,21 @@ def with_implicit_derivatives(
     scale = jnp.sqrt(ravel_pytree(constant(preconditioner))[0]).astype(flat.dtype)
     if tolerance is None:
         tolerance = 1e-10 if flat.dtype == jnp.float64 else 1e-5
-    return unflatten(_root(flat_residual, flat, scale, tolerance=tolerance, max_steps=max_steps))
+    return unflatten(
+        _root(flat_residual, flat, scale, jnp.asarray(converged), tolerance=tolerance, max_steps=max_steps)
+    )
 
 
 @eqx.filter_custom_jvp
-def _root(_residual: Callable[[Vector], Vector], solution: Vector, _scale: Vector, **_: Any) -> Vector:
+def _root(
+    _residual: Callable[[Vector], Vector], solution: Vector, _scale: Vector, _converged: Array, **_: Any
+) -> Vector:
     return solution
 
 
 @_root.def_jvp
 def _root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...], **limits: Any) -> tuple[Vector, Vector]:
-    residual, _, scale = primals
+    residual, _, scale, converged = primals
     solution = _root(*primals, **limits)
     if not jax.tree.leaves(tangents[0]):
         return solution, jnp.zeros_like(solution)
@@ -72,20 +79,29 @@ def _root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...], **limits: Any
     step = jax.lax.custom_linear_solve(
         lambda u: scaled(jacobian(scaled(u))),
         scaled(push),
-        lambda product, target: _conjugate_gradients(product, target, **limits),
+        lambda product, target: _conjugate_gradients(product, target, converged, **limits),
         symmetric=True,
     )
     return solution, -scaled(step)
 
 
 def _conjugate_gradients(
-    product: Callable[[Vector], Vector], target: Vector, tolerance: float, max_steps: int
+    product: Callable[[Vector], Vector], target: Vector, converged: Array, tolerance: float, max_steps: int
 ) -> Vector:
-    size = jnp.abs(target).max()
-    size = jnp.where(size > 0, size, 1)
-    # A ridge at the level of rounding keeps the answer finite where the minimum is not unique.
-    ridge = jnp.finfo(target.dtype).eps
-    unit_answer, _ = jax.scipy.sparse.linalg.cg(
-        lambda u: product(u) + ridge * u, target / size, tol=tolerance, maxiter=max_steps
+    import lineax  # Slow to import.
+
+    size, structure = jnp.abs(target).max(), jax.ShapeDtypeStruct(target.shape, target.dtype)
+    operator = lineax.FunctionLinearOperator(product, structure, lineax.positive_semidefinite_tag)
+    # Lineax calls a curvature under `200 eps n` singular, which in float32 is all of a large image's.
+    # A constant preconditioner changes no step, and brings that limit down to `100 eps`.
+    constant = lineax.IdentityLinearOperator(structure) * (2.0 * target.size)
+    found = lineax.linear_solve(
+        operator,
+        jnp.where(converged, target / jnp.where(size > 0, size, 1), 0),
+        lineax.CG(rtol=tolerance, atol=tolerance, max_steps=max_steps, stabilise_every=None),
+        options={"preconditioner": lineax.TaggedLinearOperator(constant, lineax.positive_semidefinite_tag)},
+        throw=False,
     )
-    return size * unit_answer
+    # A replicate that the caller has masked out asks for nothing, and must not spoil a sum over the others.
+    is_sound = (converged & (found.result == lineax.RESULTS.successful)) | (size == 0)
+    return jnp.where(is_sound, size * found.value, jnp.nan)

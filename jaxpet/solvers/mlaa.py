@@ -1,14 +1,15 @@
 """Joint activity and attenuation from TOF data (Rezaei et al., IEEE Trans. Med. Imaging 31, 2012)."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxpet._arithmetic import ratio
 from jaxpet._checks import (
+    all_nonnegative,
     as_float,
     check_nonnegative,
     check_shape,
@@ -17,18 +18,20 @@ from jaxpet._checks import (
     positive_number,
     whole_number,
 )
-from jaxpet.models import EmissionModel, log_likelihood
+from jaxpet._control import scan
+from jaxpet.models import EmissionModel, Model
 from jaxpet.models.likelihood import count_ratio
 from jaxpet.models.sharding import sharded_like
 from jaxpet.operators import LinearOperator
 from jaxpet.phantoms.phantom import WATER_MU
-from jaxpet.solvers import loop
-from jaxpet.solvers.em import Image, multiplied, start_image
-from jaxpet.solvers.result import Reconstruction, Status
+from jaxpet.solvers.driver import CheckpointLike, Scan, drive
+from jaxpet.solvers.inputs import zero_invalid
+from jaxpet.solvers.iterate import Image, Iterate, Record, Stop, multiplied
+from jaxpet.solvers.problem import Count, Method, Problem, uniform_image
+from jaxpet.solvers.result import Reconstruction, has_no_image, raise_on_failure, with_status
 
 # Attenuation converges more slowly than activity, and its projections are the cheaper ones.
 _ATTENUATION_UPDATES = 3
-_DEFAULT_SUBSETS, _FEWEST_VIEWS = 12, 8
 
 
 class JointReconstruction(Reconstruction):
@@ -46,6 +49,12 @@ class _Known(NamedTuple):
     support: Bool[Array, "..."] | None
 
 
+class _State(NamedTuple):
+    image: Image
+    mu: Image
+    chords: Float[Array, "..."]
+
+
 def mlaa(
     model: EmissionModel,
     counts: ArrayLike,
@@ -59,6 +68,9 @@ def mlaa(
     support: ArrayLike | None = None,
     init_mu: ArrayLike | None = None,
     subsets: int | None = None,
+    record: Record | None = None,
+    stop: Stop | None = None,
+    checkpoint: CheckpointLike = None,
     progress: bool | None = None,
 ) -> JointReconstruction:
     """Maximise the likelihood over both the activity and the attenuation (MLAA).
@@ -78,14 +90,14 @@ def mlaa(
         support: A mask of the body's outline. Outside it `mu` keeps its start value. Without it, some of
             the body's attenuation is placed in the air around it.
         init_mu: The attenuation to start from. By default `tissue_mu` in `support`, and 0 elsewhere.
-        subsets: As in `osem`. By default up to 12, of at least 8 views each.
-        progress: Whether to show a progress bar. By default long runs do. Traced runs never do.
+        subsets: By default up to 24, with steps that are shortened where they hold too few counts.
+        record, stop, checkpoint, progress: As in `mlem`. An iterate's model has the attenuation so far.
 
     Example:
         >>> result = mlaa(model, counts, projector(geometry.with_tof(None), grid), total_activity=5e4)
         >>> result.image, result.mu
     """
-    counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
+    data = Scan.of(model, counts, init, record, stop)
     _check_operators(model, projector)
     known = _checked_knowledge(projector.in_shape, total_activity, tissue, tissue_mu, support)
     if init_mu is None and isinstance(init, JointReconstruction):
@@ -94,13 +106,27 @@ def mlaa(
         check_shape("init_mu", init_mu, projector.in_shape)
         check_nonnegative("init_mu", init_mu, "Attenuation is in 1/mm and at least 0: clip the map.")
         init_mu = as_float(init_mu)
-    if subsets is None:
-        subsets = max(1, min(_DEFAULT_SUBSETS, model.views // _FEWEST_VIEWS))
-    subsets, iterations = loop.checked_subsets(model, subsets), whole_number("iterations", iterations, 0)
-    inputs = (model, counts, sharded_like(EmissionModel(projector), model), known, start, init_mu)
-    with loop.progress_bar("MLAA", subsets * iterations, counts.size * iterations, progress, inputs) as bar:
-        result = _mlaa(*inputs, subsets, iterations, bar)
-    return loop.reported(loop.resumed(result, init))
+    method = _MLAA(sharded_like(EmissionModel(projector), model), known, init_mu, subsets=subsets)
+    result, run, _ = drive(
+        data, method, whole_number("iterations", iterations, 0), checkpoint, progress, name="MLAA"
+    )
+    valid = all_nonnegative(*(a for a in (init_mu, known.total_activity, known.tissue_mu) if a is not None))
+    # If either image is unsound, neither is returned.
+    image, status = with_status(
+        jnp.where(jnp.isfinite(run.state.mu).all(), result.image, jnp.nan), valid, result.status
+    )
+    mu = jnp.where(has_no_image(status), 0, run.state.mu)
+    return raise_on_failure(
+        JointReconstruction(
+            image,
+            result.history,
+            status,
+            result.iterations,
+            result.unexplained_bins,
+            mu,
+            history_label=result.history_label,
+        )
+    )
 
 
 def _check_operators(model: EmissionModel, projector: LinearOperator) -> None:
@@ -154,65 +180,62 @@ def _checked_knowledge(
     return known
 
 
-@eqx.filter_jit
-def _mlaa(
-    model: EmissionModel,
-    counts: Array,
-    lines: EmissionModel,
-    known: _Known,
-    init: Image | None,
-    init_mu: Image | None,
-    subsets: int,
-    iterations: int,
-    bar: Int[Array, ""] | None,
-) -> JointReconstruction:
-    dtype = loop.working_dtype(counts, init)
-    free = lines.field_of_view() if known.support is None else known.support
-    free = jnp.broadcast_to(free, lines.operator.in_shape)
-    chords = lines.project(free.astype(dtype))
+class _MLAA(Method):
+    """For each subset, a few Newton steps on the attenuation and then an EM update of the activity."""
 
-    def update(state: tuple[Image, Image], q: Int[Array, ""]) -> tuple[tuple[Image, Image], tuple]:
-        image, mu = state
-        part, part_lines = model.subset(q, subsets), lines.subset(q, subsets)
-        data = loop.usable(model.subset_of(counts, q, subsets), dtype)
-        background = jnp.broadcast_to(part.background, data.shape).astype(dtype)
-        emitted, part_chords = part.project(image), lines.subset_of(chords, q, subsets)
+    lines: EmissionModel
+    known: _Known
+    init_mu: Image | None
+
+    is_multiplicative: ClassVar[bool] = True
+    keeps_state: ClassVar[bool] = False
+
+    @property
+    def free(self) -> Bool[Array, "..."]:
+        free = self.lines.field_of_view() if self.known.support is None else self.known.support
+        return jnp.broadcast_to(free, self.lines.operator.in_shape)
+
+    def init(self, problem: Problem, image: Image) -> _State:
+        mu = jnp.where(self.free & (self.known.support is not None), self.known.tissue_mu, 0)
+        mu = zero_invalid(mu if self.init_mu is None else self.init_mu, image.dtype)
+        state = _State(image, mu, self.lines.project(self.free.astype(image.dtype)))
+        if not problem.is_warm:
+            sensitivity = self.adjusted(state, problem.at(image)).sensitivity
+            image = uniform_image(problem.model, problem.survey.total_counts, sensitivity)
+        return state._replace(image=_with_known_total(image, self.known))
+
+    def adjusted(self, state: _State, iterate: Iterate) -> Iterate:
+        model, surviving = iterate.model, jnp.exp(-iterate.part_of(self.lines).project(state.mu))
+        factors = model.on_bins(model.factors, surviving.dtype) * surviving[None]
+        return iterate.with_model(model.placed(model.placement, model.operator, factors, model.background))
+
+    def subset_step(self, problem: Problem, state: _State, subset: Iterate, number: Count) -> _State:
+        lines, counts, image = subset.part_of(self.lines), subset.counts, state.image
+        chords = self.lines.subset_of(state.chords, subset.index, subset.subsets)
+        background = subset.model.on_bins(subset.model.background, image.dtype)
+        relaxation = problem.relaxation if self.subsets is None else 1
+
+        def change_in_survival(mu: Image) -> Array:
+            return jnp.broadcast_to(jnp.exp(lines.project(state.mu - mu)), counts.shape)
 
         def attenuation_update(mu: Image, _: Array) -> tuple[Image, None]:
-            trues = emitted * jnp.exp(-part_lines.project(mu))[None]
-            expected, found = trues.sum(0), (trues * count_ratio(data, trues + background)).sum(0)
+            trues = subset.trues * change_in_survival(mu)
+            expected, found = trues.sum(0), (trues * count_ratio(counts, trues + background)).sum(0)
             # A separable Newton step. With this curvature no line asks for a change of more than 1.
-            curvature = part_chords * jnp.maximum(expected, found)
-            step = _back_ratio(part_lines, expected - found, curvature, 0)
-            return _with_known_tissue(jnp.where(free, jnp.maximum(mu + step, 0), mu), free, known), None
+            step = relaxation * _back_ratio(lines, expected - found, chords * jnp.maximum(expected, found), 0)
+            mu = jnp.where(self.free, jnp.maximum(mu + step, 0), mu)
+            return _with_known_tissue(mu, self.free, self.known), None
 
-        mu, _ = loop.scan(attenuation_update, mu, _ATTENUATION_UPDATES, None)
-        surviving = jnp.broadcast_to(jnp.exp(-part_lines.project(mu)), data.shape)
-        mean = surviving * emitted + background
-        image = multiplied(image, _back_ratio(part, surviving * count_ratio(data, mean), surviving, 1))
-        fit = log_likelihood(data, mean), loop.count_unexplained(data, mean)
-        return (_with_known_total(image, known), mu), fit
-
-    def one_pass(state: tuple[tuple[Image, Image], Array], _: Array) -> tuple[tuple, Array]:
-        images, (log_likelihoods, unexplained) = loop.scan(update, state[0], subsets, bar)
-        return (images, unexplained.sum(dtype=jnp.int32)), log_likelihoods.sum()
-
-    if init_mu is None:
-        mu = jnp.where(free & (known.support is not None), known.tissue_mu, 0).astype(dtype)
-    else:
-        mu = loop.usable(init_mu, dtype)
-    sensitivity = model.backproject(jnp.broadcast_to(jnp.exp(-lines.project(mu)), counts.shape))
-    image = _with_known_total(start_image(model, counts, sensitivity, init), known)
-    ((image, mu), unexplained), history = loop.scan(one_pass, ((image, mu), jnp.int32(0)), iterations, None)
-    valid = loop.inputs_are_valid(model, counts, init, init_mu, known.total_activity, known.tissue_mu)
-    valid &= jnp.isfinite(sensitivity).all()
-    # If either image is unsound, neither is returned.
-    image, status = loop.judged(jnp.where(jnp.isfinite(mu).all(), image, jnp.nan), valid)
-    mu = jnp.where(status == Status.OK, mu, 0)
-    return JointReconstruction(image, history, status, jnp.int32(iterations), unexplained, mu)
+        mu, _ = scan(attenuation_update, state.mu, _ATTENUATION_UPDATES)
+        change = change_in_survival(mu)
+        gain = _back_ratio(
+            subset.model, change * count_ratio(counts, change * subset.trues + background), change, 1
+        )
+        image = multiplied(image, 1 - relaxation + relaxation * gain)
+        return _State(_with_known_total(image, self.known), mu, state.chords)
 
 
-def _back_ratio(model: EmissionModel, above: Array, below: Array, unseen: float) -> Image:
+def _back_ratio(model: Model, above: Array, below: Array, unseen: float) -> Image:
     """The ratio of two back projections, made together."""
     above, below = jax.vmap(model.backproject)(jnp.stack([above, below]))
     # The square of a smaller divisor, which its derivative needs, would underflow.
@@ -224,8 +247,7 @@ def _back_ratio(model: EmissionModel, above: Array, below: Array, unseen: float)
 def _with_known_total(image: Image, known: _Known) -> Image:
     if known.total_activity is None:
         return image
-    total = image.sum()
-    return image * (known.total_activity.astype(image.dtype) / jnp.where(total > 0, total, 1))
+    return image * ratio(known.total_activity.astype(image.dtype), image.sum())
 
 
 def _with_known_tissue(mu: Image, free: Bool[Array, "..."], known: _Known) -> Image:

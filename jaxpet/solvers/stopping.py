@@ -1,16 +1,16 @@
-"""Rules that end an EM-ML run: `mlem(model, counts, iterations=cap, stop=rule)`.
+"""Rules that end a run: `mlem(model, counts, iterations=cap, stop=rule)`.
 
 Their thresholds are arrays, so a new one does not recompile, and each replicate may have its own.
 """
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxpet._checks import check_nonnegative
+from jaxpet._module import Module
 from jaxpet.models import EmissionModel
 from jaxpet.models.likelihood import count_ratio
-from jaxpet.solvers.em import Iterate
+from jaxpet.solvers.iterate import Iterate
 
 __all__ = ["DevianceTarget", "DualityGap", "duality_gap"]
 
@@ -25,10 +25,13 @@ def duality_gap(iterate: Iterate) -> Float[Array, ""]:
     for any image `x`. The least is over images in the field of view, and wherever else `x` is positive.
     Counts that `x` cannot explain are left out. A rounding allowance keeps it above 5e-7 Y in float32.
     """
-    model, image, mean = iterate.model, iterate.image, iterate.mean
-    background = jnp.broadcast_to(model.background, mean.shape).astype(mean.dtype)
-    total = jnp.where(mean > 0, iterate.counts, 0).sum()
-    from_background = (count_ratio(iterate.counts, mean) * background).sum()
+
+    def totals(part: Iterate) -> tuple[Array, Array]:
+        background = part.model.on_bins(part.model.background, part.image.dtype)
+        explained = jnp.where(part.mean > 0, part.counts, 0)
+        return explained.sum(), (count_ratio(part.counts, part.mean) * background).sum()
+
+    model, image, (total, from_background) = iterate.model, iterate.image, iterate.total(totals)
     # EM never fills a voxel outside the field of view, so its gain may stay above 1 for ever.
     free = (jnp.broadcast_to(model.field_of_view(), image.shape) | (image > 0)) & (iterate.sensitivity > 0)
     c = jnp.maximum(jnp.where(free, iterate.gain, 0).max(), from_background / jnp.where(total > 0, total, 1))
@@ -36,11 +39,11 @@ def duality_gap(iterate: Iterate) -> Float[Array, ""]:
     # Y = s.(x g) + R turns the differences of large totals into sums of small terms.
     expected = iterate.sensitivity * image
     gap = total * jnp.log(c) + (expected * (1 - iterate.gain)).sum() + from_background * (1 - c) / c
-    rounding = jnp.finfo(mean.dtype).eps * (total + expected.sum() + 4 * jnp.abs(gap))
+    rounding = jnp.finfo(image.dtype).eps * (total + expected.sum() + 4 * jnp.abs(gap))
     return 2 * (jnp.maximum(gap, 0) + rounding)
 
 
-class DualityGap(eqx.Module):
+class DualityGap(Module):
     """Stop once the deviance is proved to lie within `tolerance` of the least possible.
 
     This certifies the optimisation, not the image: on noisy data the best image comes far earlier.
@@ -55,7 +58,7 @@ class DualityGap(eqx.Module):
         return duality_gap(iterate) <= self.tolerance
 
 
-class DevianceTarget(eqx.Module):
+class DevianceTarget(Module):
     """Stop at the first image whose deviance is at most `target`: the discrepancy principle.
 
     The true image's deviance is about 1 for each bin that expects a count or more, and less for emptier bins.

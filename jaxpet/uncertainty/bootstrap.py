@@ -7,7 +7,8 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxpet._checks import as_float
 from jaxpet.models import Model
-from jaxpet.solvers import loop, mlem
+from jaxpet.solvers import mlem
+from jaxpet.solvers.inputs import checked_counts
 from jaxpet.uncertainty.replicates import Estimator, Study, Trial
 
 
@@ -34,5 +35,5 @@ def bootstrap(
     Example:
         >>> bootstrap(key, model, counts, osem, regions={"lesion": mask}, subsets=8).regions["lesion"].std
     """
-    trial = Trial.of(key, model, as_float(loop.checked_counts(model, counts)), estimator, options, regions)
+    trial = Trial.of(key, model, as_float(checked_counts(model, counts)), estimator, options, regions)
     return trial.repeated(None, replicates, batch_size, progress)

@@ -12,7 +12,8 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxpet._checks import check_nonnegative, check_shape, is_traced
 from jaxpet.models import Model
 from jaxpet.priors import Prior
-from jaxpet.solvers import Reconstruction, Status, loop, map_estimate
+from jaxpet.solvers import Reconstruction, Status, map_estimate
+from jaxpet.solvers.inputs import checked_counts, working_dtype
 
 Penalty = Prior | Callable[[Array], ArrayLike]
 Estimate = Reconstruction | ArrayLike
@@ -50,7 +51,7 @@ def linearised_std(
         >>> result = map_estimate(model, counts, prior)
         >>> linearised_std(model, counts, prior, result, phantom.regions["hot_lesion"])
     """
-    counts = loop.checked_counts(model, counts)
+    counts = checked_counts(model, counts)
     image = estimate.image if isinstance(estimate, Reconstruction) else estimate
     status = estimate.status if isinstance(estimate, Reconstruction) else jnp.int32(Status.OK)
     if not is_traced(status) and status != Status.OK:
@@ -74,7 +75,7 @@ def linearised_std(
 def _spread(
     model: Model, counts: Array, prior: Penalty, image: Array, status: Array, weights: Array
 ) -> Float[Array, ""]:
-    dtype = loop.working_dtype(counts, image)
+    dtype = working_dtype(counts, image)
     counts, weights = counts.astype(dtype), weights.astype(dtype)
 
     def region_mean(counts: Array) -> tuple[Float[Array, ""], Array]:

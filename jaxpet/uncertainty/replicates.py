@@ -11,11 +11,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxpet._checks import as_float, check_nonnegative, check_shape, checked_mask, is_traced, whole_number
+from jaxpet._control import scan
 from jaxpet._module import Module
+from jaxpet._progress import advance, progress_bar
 from jaxpet.models import EmissionModel, Model
 from jaxpet.models.poisson import check_key, sample_poisson
 from jaxpet.operators.rows import even_parts
-from jaxpet.solvers import Reconstruction, Status, loop, mlem
+from jaxpet.solvers import Reconstruction, Status, mlem
+from jaxpet.solvers.result import has_no_image
 
 Estimator = Callable[..., Reconstruction | Array]
 
@@ -160,7 +163,7 @@ class Trial(Module):
         replicates = whole_number("replicates", replicates, 2)
         batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         work = self.expected.size * replicates * _TYPICAL_PASSES
-        with loop.progress_bar("Replicates", replicates, work, progress, self) as bar:
+        with progress_bar("Replicates", replicates, work, progress, self) as bar:
             study = _study(self, truth, replicates, batch_size, bar)
         _report(study)
         return study
@@ -181,7 +184,7 @@ class Trial(Module):
         measured = [self.measure(as_float(images)) for images in [image] + [history] * has_images]
         # Of stacked results, a failure counts before any other status.
         statuses = jnp.ravel(jnp.asarray(getattr(result, "status", Status.OK)))
-        status = statuses[jnp.argmax(statuses + len(Status) * loop.has_no_image(statuses))]
+        status = statuses[jnp.argmax(statuses + len(Status) * has_no_image(statuses))]
         finite = jnp.stack([jnp.isfinite(part.images).all() for part in measured]).all()
         status = jnp.where(finite, status, Status.NOT_FINITE)
         return measured, jnp.where(jnp.isfinite(counts).all(), status, Status.INVALID_INPUT).astype(jnp.int32)
@@ -223,15 +226,15 @@ def _study(
         # The last batch is filled with replicates that do not count, so that all have one shape.
         indices = batch * size + jnp.arange(size, dtype=jnp.int32)
         measured, status = jax.vmap(run)(indices)
-        wanted = (indices < replicates) & ~loop.has_no_image(status)
+        wanted = (indices < replicates) & ~has_no_image(status)
         # One at a time, so that the order of the sums does not depend on the batches.
         moments, _ = jax.lax.scan(lambda old, new: (old.adding(*new), None), moments, (measured, wanted))
         if bar is not None:
-            loop.advance(bar, jnp.minimum(size, replicates - batch * size))
+            advance(bar, jnp.minimum(size, replicates - batch * size))
         return moments, ([part.regions for part in measured], status)
 
     start = _Moments(jnp.int32(0), zeros, zeros)
-    (count, means, squares), kept = loop.scan(add_batch, start, batches, None)
+    (count, means, squares), kept = scan(add_batch, start, batches)
     region_means, status = jax.tree.map(lambda values: jax.lax.collapse(values, 0, 2)[:replicates], kept)
     stds = jax.tree.map(lambda total: _root(total / jnp.maximum(count - 1, 1).astype(total.dtype)), squares)
     true_regions = {} if truth is None else trial.measure(truth).regions

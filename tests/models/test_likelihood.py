@@ -43,10 +43,47 @@ def test_the_log_likelihood_is_scipys_less_that_of_a_perfect_fit():
 
 
 def test_value_and_gradient_agree_where_a_guard_is_active():
-    counts = np.array([3, 3, 0, 0])
-    value, gradient = value_and_gradient(counts, np.array([0, 1e-30, 0, 0]))
-    assert np.isfinite(value) and value == value_and_gradient(counts, np.array([0, 2e-30, 0, 0]))[0]
-    np.testing.assert_array_equal(gradient, [0, 0, -1, -1])
+    counts = np.array([3, 0, 0])
+    value, gradient = value_and_gradient(counts, np.array([1e-30, 0, 0]))
+    assert np.isfinite(value) and value == value_and_gradient(counts, np.array([2e-30, 0, 0]))[0]
+    np.testing.assert_array_equal(gradient, [0, -1, -1])
+
+
+def both_models():
+    """Bin 2 has counts and is dead, and bin 3 has none."""
+    matrix, counts = np.array([[2.0, 0], [1, 3], [0, 0], [1, 1]]), np.array([4, 9, 5, 0])
+    binned = jp.EmissionModel(jp.MatrixOperator(matrix))
+    return (binned, counts), (jp.ListModeModel(jp.MatrixOperator(matrix[:3]), matrix.sum(axis=0)), counts[:3])
+
+
+@pytest.mark.parametrize(("model", "counts"), both_models(), ids=["bins", "events"])
+def test_no_impossible_image_scores_well(model, counts):
+    def score(*image, floor=None):
+        return float(model.log_likelihood(counts, np.array(image), floor=floor))
+
+    # The dead bin is left out.
+    expected = [stats.poisson.logpmf([4, 9, 0], mean).sum() for mean in ([4, 8, 4], [2, 4, 2])]
+    np.testing.assert_allclose(score(2.0, 2.0) - score(1.0, 1.0), expected[0] - expected[1], rtol=1e-5)
+    assert score(0.0, 0.0) == score(0.0, 2.0) == score(-2.0, -2.0) == -np.inf
+    assert np.isnan([score(np.nan, 2.0), score(2.0, np.nan, floor=0.1)]).all()
+    assert score(2.0, 2.0, floor=0.1) == pytest.approx(score(2.0, 2.0), rel=1e-6)
+    along = [score(value, value, floor=0.1) for value in (-1e3, -1.0, 0.0, 0.01, 1.0)]
+    assert np.isfinite(along).all() and (np.diff(along) > 0).all()
+
+
+def test_a_floor_goes_on_as_taylors_parabola():
+    counts, floor, mean = np.array([3.0]), 0.5, np.array([-1.0], np.float32)
+    value, slope = jax.value_and_grad(lambda mean: jp.log_likelihood(counts, mean, floor=floor))(mean)
+    at_floor = stats.poisson.logpmf(3, floor) - stats.poisson.logpmf(3, 3)
+    first, second, distance = 3 / floor - 1, -3 / floor**2, -1 - floor
+    np.testing.assert_allclose(value, at_floor + first * distance + second * distance**2 / 2, rtol=1e-6)
+    np.testing.assert_allclose(slope, first + second * distance, rtol=1e-6)
+
+
+def test_a_negative_mean_gains_nothing_in_an_empty_bin_and_nan_stays():
+    empty = np.zeros(1)
+    assert jp.deviance(empty, np.array([-2.0])) == 4 and jp.deviance(empty, np.array([-2.0]), floor=0.5) > 4
+    assert np.isnan(jp.deviance(empty, np.array([np.nan])))
 
 
 def test_the_hessian_is_exact_for_vectors_of_either_sign():

@@ -64,7 +64,6 @@ def test_replaces_a_file_only_when_asked_and_never_with_nan(tmp_path, build):
     ("change", "message"),
     [
         ({"kind": jp.nn.LearnedPrimalDual}, "is UnrolledEM in the file, but LearnedPrimalDual"),
-        ({"start_subsets": 3}, "start_subsets` is 24 in the file, but 3"),
         ({"network": functools.partial(SMALL, width=3)}, r"shape \(4, 216, 2\) in the file"),
         ({"network": functools.partial(SMALL, depth=3)}, "another architecture"),
     ],

@@ -14,7 +14,7 @@ from scipy.special import kl_div
 import jaxpet as jp
 from jaxpet.solvers import BSREM, SVRG, DivergenceWarning, Optimiser
 
-GRID, BINS, PASSES = jp.ImageGrid((1, 8), 2.0), 50, 100
+GRID, BINS, PASSES, TIGHT = jp.ImageGrid((1, 8), 2.0), 50, 100, 1e-4
 TRUTH = np.array([[4.0, 9, 7, 0, 0, 0, 5, 3]])
 MATRIX = np.random.default_rng(0).random((BINS, 8)) ** 6 * 20
 PRIOR = jp.priors.RelativeDifference(GRID, beta=0.5, epsilon=0.01)
@@ -84,7 +84,7 @@ def test_resume_on_other_counts_starts_afresh():
 @pytest.mark.parametrize("unit", [1e-10, 1e10])
 def test_no_absolute_scale(unit):
     prior = jp.priors.RelativeDifference(GRID, beta=0.5 * unit, epsilon=0.01 / unit)
-    image = jp.map_estimate(model_of(MATRIX * unit), COUNTS, prior, PASSES).image
+    image = jp.map_estimate(model_of(MATRIX * unit), COUNTS, prior, PASSES, tolerance=TIGHT).image
     np.testing.assert_allclose(image * unit, OPTIMUM, atol=1e-3)
 
 
@@ -110,7 +110,7 @@ def test_sparse_counts_without_background_never_flare_up():
 
 
 def test_too_long_a_step_is_taken_back():
-    result = jp.map_estimate(MODEL, COUNTS, PRIOR, 2 * PASSES, method=SVRG(step=20.0))
+    result = jp.map_estimate(MODEL, COUNTS, PRIOR, 2 * PASSES, method=SVRG(step=20.0), tolerance=TIGHT)
     assert result.status == jp.Status.OK
     np.testing.assert_allclose(result.image, OPTIMUM, atol=1e-3)
 
@@ -124,7 +124,9 @@ ADAM = optax.adam(optax.cosine_decay_schedule(0.05, 300))
 )
 def test_other_methods(method, passes, tolerance):
     np.testing.assert_allclose(
-        jp.map_estimate(MODEL, COUNTS, PRIOR, passes, method=method).image, OPTIMUM, atol=tolerance
+        jp.map_estimate(MODEL, COUNTS, PRIOR, passes, method=method, tolerance=0).image,
+        OPTIMUM,
+        atol=tolerance,
     )
 
 
@@ -154,7 +156,7 @@ def reconstruct(passes, counts, mu, background, fwhm_mm, beta, gamma, epsilon, k
     matrix = jp.MatrixOperator(MATRIX, GRID.shape)
     model = jp.EmissionModel(matrix @ jp.GaussianBlur(GRID, fwhm_mm), jnp.exp(-matrix(mu)), background)
     prior = jp.priors.RelativeDifference(GRID, beta, gamma, epsilon, kappa)
-    return jp.map_estimate(model, counts, prior, passes).image
+    return jp.map_estimate(model, counts, prior, passes, tolerance=1e-11).image
 
 
 INPUTS = (COUNTS + 1, np.full((1, 8), 1e-3), np.full(BINS, 4.0), 1.5, 0.5, 2.0, 0.5, np.ones((1, 8)))

@@ -1,14 +1,18 @@
+import gc
 import sys
+import weakref
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from devices.problems import GRID, assert_same, events
+from devices.problems import GRID, assert_same
 from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
-from jaxpet.solvers import streaming
+from jaxpet import _mapped
+from jaxpet.models import streaming
+from jaxpet.solvers import iterate
 
 SHAPE = (2, 3, 7, 4)
 RNG = np.random.default_rng(0)
@@ -35,7 +39,7 @@ def mapped(path, values, mode="r"):
 @pytest.mark.parametrize(("sweep_bytes", "slab_bytes"), [(2**30, 2**27), (1500, 60), (1, 1)])
 def test_streaming_gives_the_result_of_osem(tmp_path, monkeypatch, sweep_bytes, slab_bytes):
     monkeypatch.setattr(streaming, "_SWEEP_BYTES", sweep_bytes)
-    monkeypatch.setattr(streaming, "_SLAB_BYTES", slab_bytes)
+    monkeypatch.setattr(_mapped, "_SLAB_BYTES", slab_bytes)
     counts, expected = mapped(tmp_path / "counts.npy", COUNTS), jp.osem(MODEL, COUNTS, 3, 2)
     terms = {"factors": FACTORS, "background": mapped(tmp_path / "background.npy", BACKGROUND.astype(">f4"))}
     for result in (
@@ -81,12 +85,38 @@ def test_mistakes_are_named():
         "is needed": lambda: jp.streamed_osem(MODEL, COUNTS[1:], 3),
         "exceeds the 7 views": lambda: jp.streamed_osem(MODEL, COUNTS, 8),
         "0 everywhere": lambda: jp.streamed_osem(MODEL, COUNTS, 3, init=np.zeros(6)),
-        "cannot be traced": lambda: jax.jit(lambda counts: jp.streamed_osem(MODEL, counts, 3))(COUNTS),
+        "streamed already": lambda: jp.shard(jp.stream(MODEL)),
+        "traced run cannot save": lambda: jax.jit(
+            lambda: jp.streamed_osem(MODEL, COUNTS, 3, after_pass=print)
+        )(),
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
-    with pytest.raises(TypeError, match="only a plain `EmissionModel` streams"):
-        jp.streamed_osem(*events(), 3)
+
+
+@pytest.mark.parametrize("subsets", [1, 2])
+def test_a_scan_too_large_for_the_memory_is_projected_in_pieces(monkeypatch, subsets):
+    def record(it):
+        return it.log_likelihood, jp.stopping.duality_gap(it)
+
+    expected = jp.osem(MODEL, COUNTS, subsets, 2, record=record)
+    monkeypatch.setattr(iterate, "_BINS_AT_ONCE", 50)
+    # Another type of counts makes another program.
+    model, counts = jp.stream(MODEL), COUNTS.astype(np.int16)
+    result = jp.osem(model, counts, subsets, 2, record=record)
+    assert_same(result.image, expected.image)
+    np.testing.assert_allclose(result.history, expected.history, rtol=1e-4)
+    program = str(jax.make_jaxpr(lambda: jp.osem(model, counts, subsets, 2))())
+    assert "i16[2,3,2,4]" in program and "i16[2,3,4,4]" not in program and "i16[2,3,7,4]" not in program
+
+
+def test_a_run_keeps_no_array_alive():
+    counts = COUNTS.copy()
+    jp.streamed_osem(MODEL, counts, 3, 2)
+    gone = weakref.ref(counts)
+    del counts
+    gc.collect()
+    assert gone() is None
 
 
 def test_the_tof_sensitivity_is_the_back_projection_of_every_bin():

@@ -7,7 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxpet.solvers import loop, trees
+from jaxpet._control import any_replicate
+from jaxpet._progress import advance
+from jaxpet.solvers import trees
 from jaxpet.solvers.maximum_entropy.line_search import Position, Step, take_step
 from jaxpet.solvers.maximum_entropy.noise import ExactFit
 from jaxpet.solvers.maximum_entropy.problem import Point, Problem, on_edge
@@ -95,12 +97,12 @@ def ascend(inputs: tuple[Problem, Limits], start: Ascent) -> Ascent:
         moving = limits.allow(old) & (status == UNFINISHED)
         direction, memory = _direction(here, old)
         step = jax.lax.cond(
-            loop.any_replicate(moving),
+            any_replicate(moving),
             lambda: take_step(here, direction, moving, moving & stale),
             lambda: old.step,
         )
         if limits.bar is not None:
-            loop.advance(limits.bar)
+            advance(limits.bar)
         new = Ascent(
             step=step,
             image=here.total * here.proportions,
@@ -117,7 +119,7 @@ def ascend(inputs: tuple[Problem, Limits], start: Ascent) -> Ascent:
         )
         return trees.where(limits.allow(old), new, old._replace(memory=None))._replace(memory=memory)
 
-    return jax.lax.while_loop(lambda ascent: loop.any_replicate(limits.allow(ascent)), iterate, start)
+    return jax.lax.while_loop(lambda ascent: any_replicate(limits.allow(ascent)), iterate, start)
 
 
 def _direction(here: Position, last: Ascent) -> tuple[Bins, Any]:
@@ -149,7 +151,7 @@ def _status(here: Position, tolerance: Scalar) -> tuple[Count, Flag]:
         & (here.scale_slope**2 <= tolerance**2 * here.scale_curvature)
         & (jnp.abs(here.misfit - 2 * here.total * here.scale_slope / multiplier) <= tolerance * noise.bound)
     )
-    needed = loop.any_replicate(solved | (b.max() < 0))
+    needed = any_replicate(solved | (b.max() < 0))
     excess = jax.lax.cond(needed, noise.deviance, lambda _: noise.bound, here.mean) - noise.bound
     # If `b < 0` and yet the image meets the bound, as a point source's can, the duality gap is all rounding.
     at_rounding = (b.max() < 0) & (excess <= 0)

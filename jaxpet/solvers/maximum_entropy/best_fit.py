@@ -6,7 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxpet.solvers import loop, trees
+from jaxpet._control import any_replicate
+from jaxpet._progress import advance
+from jaxpet.solvers import trees
 from jaxpet.solvers.maximum_entropy.noise import Gaussian
 from jaxpet.solvers.maximum_entropy.problem import Problem
 from jaxpet.solvers.maximum_entropy.state import UNFINISHED, Bins, Count, Flag, Image, Limits, Scalar
@@ -82,7 +84,7 @@ def improve(problem: Problem, fit: BestFit, divisor: Image, limits: Limits) -> t
         floor = jnp.minimum(eps / 2 * total, _FLOOR_COUNTS) * problem.measure
         ahead = jnp.maximum(updated * growth**momentum, floor)
     if limits.bar is not None:
-        loop.advance(limits.bar)
+        advance(limits.bar)
     return BestFit(image, deviance, updated, ahead, since_restart, status, fit.pairs + 1), mean
 
 
@@ -93,7 +95,7 @@ def best_fit(problem: Problem, fit: BestFit, limits: Limits) -> BestFit:
     def iterate(fit: BestFit) -> BestFit:
         return trees.where(limits.allow(fit), improve(problem, fit, divisor, limits)[0], fit)
 
-    return jax.lax.while_loop(lambda fit: loop.any_replicate(limits.allow(fit)), iterate, fit)
+    return jax.lax.while_loop(lambda fit: any_replicate(limits.allow(fit)), iterate, fit)
 
 
 def rough_fit(problem: Problem, iterations: int = 30) -> BestFit:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import as_float
-from jaxpet.solvers import loop, trees
+from jaxpet._control import any_replicate
+from jaxpet.solvers import trees
 from jaxpet.solvers.maximum_entropy.best_fit import BestFit, improve, majoriser, start_fit
 from jaxpet.solvers.maximum_entropy.noise import Gaussian
 from jaxpet.solvers.maximum_entropy.problem import Problem
@@ -89,10 +90,10 @@ def search_bound(problem: Problem, search: BoundSearch, limits: Limits) -> Bound
         fit, mean = improve(problem, old.fit, divisor, limits)
         new = old._replace(fit=fit)
         due = limits.allow(old) & (fit.pairs > 1) & (jax.lax.population_count(fit.pairs) == 1)
-        new = jax.lax.cond(loop.any_replicate(due), lambda: assess(new, mean), lambda: new)
+        new = jax.lax.cond(any_replicate(due), lambda: assess(new, mean), lambda: new)
         return trees.where(limits.allow(old), new, old)
 
-    return jax.lax.while_loop(lambda search: loop.any_replicate(limits.allow(search)), iterate, search)
+    return jax.lax.while_loop(lambda search: any_replicate(limits.allow(search)), iterate, search)
 
 
 def _expected_of_truth(problem: Problem, mean: Bins) -> Scalar:

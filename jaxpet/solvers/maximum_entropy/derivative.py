@@ -20,8 +20,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxpet.solvers import loop
 from jaxpet.solvers.implicit import constant, with_implicit_derivatives
+from jaxpet.solvers.inputs import zero_invalid
 from jaxpet.solvers.maximum_entropy.problem import Problem
 from jaxpet.solvers.maximum_entropy.regimes import Solution
 from jaxpet.solvers.maximum_entropy.state import Image, Regime, Scalar
@@ -56,7 +56,7 @@ def _outputs_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_
 
 def _changes(problem: Problem, tangent: Problem, solution: Solution) -> _Outputs:
     slack, active, infeasible, exact = (solution.regime == regime for regime in Regime)
-    x = jnp.where(problem.valid, loop.usable(solution.image, solution.image.dtype), 0)
+    x = jnp.where(problem.valid, zero_invalid(solution.image, solution.image.dtype), 0)
     mean, per_total = problem.mean(x), _reciprocal(x.sum())
     information = -jax.jvp(problem.noise.score, (mean,), (jnp.ones_like(mean),))[1]
 

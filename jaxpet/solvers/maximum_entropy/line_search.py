@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxpet.solvers import loop, trees
+from jaxpet._control import any_replicate
+from jaxpet.solvers import trees
 from jaxpet.solvers.maximum_entropy.noise import Shift
 from jaxpet.solvers.maximum_entropy.problem import Point, Problem, dual
 from jaxpet.solvers.maximum_entropy.state import Bins, Count, Flag, Image, Scalar
@@ -164,5 +165,5 @@ def _search(here: Position, direction: Point, first_slope: Scalar, wanted: Flag)
     bracket = (zero, first_slope), (zero + jnp.inf, zero)
     start = _Search(jnp.minimum(1, longest), *bracket, stay, running, jnp.int32(0))
     return jax.lax.while_loop(
-        lambda search: loop.any_replicate(search.running) & (search.trials < _TRIALS), attempt, start
+        lambda search: any_replicate(search.running) & (search.trials < _TRIALS), attempt, start
     ).best

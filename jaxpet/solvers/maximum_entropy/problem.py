@@ -13,9 +13,10 @@ from jaxpet._module import Module
 from jaxpet.models import EmissionModel
 from jaxpet.models.likelihood import kl_terms
 from jaxpet.physics.terms import Term
-from jaxpet.solvers import loop
+from jaxpet.solvers.inputs import checked_counts, inputs_are_valid, working_dtype, zero_invalid
 from jaxpet.solvers.maximum_entropy.noise import Gaussian, Noise, Poisson
 from jaxpet.solvers.maximum_entropy.state import Bins, Image, Scalar
+from jaxpet.solvers.result import count_unexplained
 
 
 def relative_entropy(values: ArrayLike, measure: ArrayLike) -> Scalar:
@@ -83,7 +84,7 @@ class Problem(Module):
             check_nonnegative("measure", measure, "Give finite weights of at least 0; 0 excludes a voxel.")
             measure = as_float(measure)
         if sigma is None:
-            counts = loop.checked_counts(model, counts)
+            counts = checked_counts(model, counts)
         else:
             counts, sigma = _checked_gaussian(model, counts, sigma)
         problem = _set_up(model, counts, jnp.asarray(deviance, float), measure, sigma)
@@ -142,19 +143,19 @@ def _set_up(
         part.expanded() if isinstance(part, Term) else part for part in (model.factors, model.background)
     ]
     model = eqx.tree_at(lambda model: [model.factors, model.background], model, terms)
-    dtype = loop.working_dtype(counts, given)
+    dtype = working_dtype(counts, given)
     sensitivity = model.sensitivity(dtype)
     measure = jnp.broadcast_to(model.field_of_view(), sensitivity.shape) if given is None else given
-    measure = _proportions(jnp.where(sensitivity > 0, loop.usable(measure, dtype), 0))
-    valid = loop.inputs_are_valid(model, bound, given) & (given is None or measure.any())
+    measure = _proportions(jnp.where(sensitivity > 0, zero_invalid(measure, dtype), 0))
+    valid = inputs_are_valid(model, bound, given) & (given is None or measure.any())
     flat = model.project(measure)
     unit = jnp.where(measure.any(), flat.sum(), 1)
     background, bound = model.background.astype(dtype), bound.astype(dtype)
     if sigma is None:
         valid &= all_nonnegative(counts)
         mean = flat + jnp.broadcast_to(background, flat.shape)
-        noise = Poisson(jnp.where(mean > 0, loop.usable(counts, dtype), 0), background, bound)
-        unexplained = loop.count_unexplained(counts, mean)
+        noise = Poisson(jnp.where(mean > 0, zero_invalid(counts, dtype), 0), background, bound)
+        unexplained = count_unexplained(counts, mean)
     else:
         valid &= jnp.isfinite(counts).all() & _is_positive(sigma)
         noise = Gaussian(counts.astype(dtype), background, bound, sigma.astype(dtype))

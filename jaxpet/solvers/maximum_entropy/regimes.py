@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxpet._checks import is_traced
-from jaxpet.solvers import loop, trees
+from jaxpet._control import any_replicate
+from jaxpet.solvers import trees
 from jaxpet.solvers.maximum_entropy.ascent import Ascent, ascend, start_ascent
 from jaxpet.solvers.maximum_entropy.best_fit import BestFit, best_fit, start_fit
 from jaxpet.solvers.maximum_entropy.noise import ExactFit
@@ -71,7 +72,7 @@ def try_dual(
 
 @eqx.filter_jit
 def _dual_if_wanted(problem: Problem, solution: Solution, limits: Limits, regime: Regime) -> Solution:
-    wanted = loop.any_replicate(solution.regime == regime)
+    wanted = any_replicate(solution.regime == regime)
     return jax.lax.cond(
         wanted, lambda: _dual(problem, solution, limits, Stages({}), regime), lambda: solution
     )

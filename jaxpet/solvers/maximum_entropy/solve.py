@@ -12,15 +12,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpet._checks import is_traced, positive_number, whole_number
+from jaxpet._progress import progress_bar
 from jaxpet.models import EmissionModel
-from jaxpet.solvers import loop
 from jaxpet.solvers.implicit import constant
 from jaxpet.solvers.maximum_entropy.bound import MOST_ITERATIONS, search_bound, start_search
 from jaxpet.solvers.maximum_entropy.derivative import with_derivatives
 from jaxpet.solvers.maximum_entropy.problem import Problem
 from jaxpet.solvers.maximum_entropy.regimes import Solution, try_best_fit, try_dual, try_measure
 from jaxpet.solvers.maximum_entropy.state import UNFINISHED, Limits, Regime, Stages
-from jaxpet.solvers.result import Reconstruction, Status
+from jaxpet.solvers.result import Reconstruction, Status, raise_on_failure, with_status
 
 _TYPICAL_PAIRS = 50
 # No run is this long, and twice it is still an int32.
@@ -107,7 +107,7 @@ def maxent(
     inputs = (problem, deviance is None, tolerance, problem.unit.dtype.itemsize)
     stages, spent = Stages(_resumed(init, inputs)), jnp.int32(0)
 
-    with loop.progress_bar("Max-ent", None, problem.flat.size * _TYPICAL_PAIRS, progress, problem) as bar:
+    with progress_bar("Max-ent", None, problem.flat.size * _TYPICAL_PAIRS, progress, problem) as bar:
         limits = Limits(jnp.int32(MOST_ITERATIONS), jnp.asarray(tolerance, problem.unit.dtype), bar)
         if deviance is None:
             search = stages.run("bound", partial(start_search, whole), partial(search_bound, whole), limits)
@@ -127,7 +127,7 @@ def maxent(
         result = _result(posed, try_best_fit(problem, solution, limits, stages))
     if not is_traced(result) and int(result.status) == UNFINISHED:
         result = dataclasses.replace(result, state=(inputs, stages.arrays))
-    _warn(loop.reported(result))
+    _warn(raise_on_failure(result))
     return result
 
 
@@ -150,7 +150,7 @@ def _equal(old: Any, new: Any) -> bool:
 def _result(problem: Problem, solution: Solution) -> MaxEntReconstruction:
     image, multiplier, deviance = with_derivatives(problem, solution)
     image = jnp.where(problem.sound, image / constant(problem.unit), jnp.nan)
-    image, status = loop.judged(image, problem.valid, solution.status)
+    image, status = with_status(image, problem.valid, solution.status)
     return MaxEntReconstruction(
         image=image,
         history=None,

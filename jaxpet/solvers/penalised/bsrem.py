@@ -3,28 +3,27 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import ArrayLike
 
-from jaxpet.models import Model
-from jaxpet.priors import Prior
 from jaxpet.priors.base import parameter
-from jaxpet.solvers.em import Image
-from jaxpet.solvers.penalised.problem import Fit, Problem, Scalar, preconditioner
-from jaxpet.solvers.penalised.subsets import Images, SubsetMethod, safe_sensitivity, sweep
+from jaxpet.solvers.iterate import Image, Iterate, Scalar
+from jaxpet.solvers.penalised.ordered import OrderedSubsets, safe_sensitivity
+from jaxpet.solvers.problem import Count, Problem
 
 
 class _State(NamedTuple):
     image: Image
-    sensitivities: Images
+    preconditioner: Image
 
 
-class BSREM(SubsetMethod):
+class BSREM(OrderedSubsets):
     """A step along each subset's gradient in turn, of length `step / (1 + decay * passes so far)`.
 
     Its preconditioner is that of `SVRG`, which allows for the prior, so a strong prior needs no shorter step.
 
     Args:
-        subsets: How many subsets of the views or events to take. By default up to 24.
+        subsets: How many subsets of the views or events to take. By default up to 24, with a step that
+            is shortened where they hold too few counts.
         step: The first step. 1 is about that of OSEM.
         decay: How fast the step shrinks. With 0 the run ends in a cycle, as OSEM does.
     """
@@ -35,23 +34,15 @@ class BSREM(SubsetMethod):
         super().__init__(subsets, step)
         self.decay = parameter("decay", decay)
 
-    def begin(
-        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: jnp.dtype | type
-    ) -> tuple[Problem, _State]:
-        problem, sensitivities = self.split(model, counts, prior, dtype)
-        return problem, _State(problem.start(init), sensitivities)
+    def init(self, problem: Problem, image: Image) -> _State:
+        return _State(problem.feasible(image), jnp.zeros_like(image))
 
-    def one_pass(self, problem: Problem, state: _State, number: Int[Array, ""]) -> tuple[_State, Fit]:
-        image, sensitivities = state
-        count, curvature = len(sensitivities), problem.prior.curvature(image)
-        step = (self.step / (1 + self.decay * number)).astype(image.dtype)
-        scale = step * preconditioner(problem.reach(image), safe_sensitivity(sensitivities), curvature)
+    def begin_pass(self, problem: Problem, state: _State, number: Count) -> _State:
+        return _State(state.image, problem.preconditioner(state.image, safe_sensitivity(problem)))
 
-        def update(image: Image, q: Int[Array, ""], correction: Image) -> Image:
-            gradient = count * (correction - sensitivities[q]) - problem.prior.gradient(image)
-            return problem.feasible(
-                image + jnp.clip(scale * gradient, -image / 2, step * problem.reach(image))
-            )
-
-        image, fit = sweep(problem, count, number, image, lambda image: image, update)
-        return _State(image, sensitivities), fit
+    def subset_step(self, problem: Problem, state: _State, subset: Iterate, number: Count) -> _State:
+        image, relaxation = state.image, problem.relaxation if self.subsets is None else 1
+        step = (relaxation * self.step / (1 + self.decay * number)).astype(image.dtype)
+        change = step * state.preconditioner * problem.gradient(subset)
+        change = jnp.clip(change, -image / 2, step * problem.reach(image))
+        return state._replace(image=problem.feasible(image + change))

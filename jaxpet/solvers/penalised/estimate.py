@@ -1,167 +1,153 @@
-"""`map_estimate`: checks, the loop over passes, the verdict and the derivatives."""
+"""`map_estimate`: the driver run to convergence on a penalised likelihood, with implicit derivatives."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+from jaxtyping import ArrayLike
 
-from jaxpet._checks import is_traced, whole_number
+from jaxpet._checks import check_nonnegative, check_shape, is_traced, whole_number
 from jaxpet.models import Model
 from jaxpet.priors import Function, Prior
-from jaxpet.priors.base import check_scalar
-from jaxpet.solvers import loop, trees
-from jaxpet.solvers.em import Image, Iterate, Record
-from jaxpet.solvers.implicit import constant
+from jaxpet.solvers.driver import CheckpointLike, Scan, drive, penalty_is_traced, pose
+from jaxpet.solvers.implicit import constant, with_implicit_derivatives
+from jaxpet.solvers.iterate import Image, Record, Scalar, Stop
 from jaxpet.solvers.penalised.optimiser import Optimiser
-from jaxpet.solvers.penalised.problem import Fit, Method, Problem
 from jaxpet.solvers.penalised.svrg import SVRG
-from jaxpet.solvers.result import Reconstruction, Status
+from jaxpet.solvers.problem import Method, Problem
+from jaxpet.solvers.result import Reconstruction, Status, has_no_image, raise_on_failure
 
-
-class _Saved(NamedTuple):
-    """A method's state, the signature of the problem that it belongs to, and the passes spent on that."""
-
-    state: Any
-    signature: Array
-    passes: Int[Array, ""]
+MOST_PASSES = 1000
+# A network has no maximum to converge to.
+_NETWORK_PASSES = 25
 
 
 class MapReconstruction(Reconstruction):
-    """The result of `map_estimate`. `iterations` counts passes, and a resume reads `state`."""
+    """The result of `map_estimate`. `iterations` counts passes.
 
-    state: _Saved
+    Attributes:
+        residual: The last estimate of the relative distance to the maximum, and infinite before the first.
+    """
+
+    residual: Scalar
 
 
 class DivergenceWarning(UserWarning):
     """A run ended far worse than it began."""
 
 
+class ConvergenceWarning(UserWarning):
+    """A run that was left to converge did not."""
+
+
 def map_estimate(
     model: Model,
     counts: ArrayLike,
     prior: Prior | Callable[[Image], ArrayLike] | None,
-    passes: int = 25,
+    passes: int | None = None,
     init: ArrayLike | Reconstruction | None = None,
     *,
     method: Method | Any = None,
+    tolerance: ArrayLike = 3e-3,
     record: Record | None = None,
+    stop: Stop | None = None,
+    checkpoint: CheckpointLike = None,
     progress: bool | None = None,
 ) -> MapReconstruction:
     """Maximise `log-likelihood - prior(image)` over images of at least 0. Voxels that no line sees are 0.
 
+    The status is `OK` once the residual is under the tolerance, and `ITERATION_LIMIT` if the passes run out.
     The image's derivatives, by the counts and by every array in the model and the prior, are those of the
-    maximum, so they are as good as the run is converged. Empty voxels stay empty. The history has none.
-
-    A run that diverges has `Status.DIVERGED` and an image of 0, and warns unless it is traced.
+    maximum. They are NaN if the run or their own linear solve did not converge. The history has none.
 
     Args:
         model: A model of a sinogram or of list-mode events.
         counts: The measured counts, integers or floats. float64 counts or `init` select float64.
         prior: One from `jaxpet.priors`, any function from an image to one number, or `None`.
-        passes: How often to project and back project all the data, full gradients included.
+        passes: A cap on how often all the data are projected and back projected. By default 1,000.
         init: A start image, or an earlier result to resume. By default the field of view, filled uniformly.
-        method: `solvers.SVRG()`, which is the default, `solvers.BSREM()`, an Optax optimiser, or
-            `solvers.Optimiser` for the deep image prior.
-        record: A function of an `Iterate`, whose value after each pass goes into the history. By default the
-            objective as the pass met it, which costs no projection.
-        progress: Whether to show a progress bar. By default long runs do. Traced runs never do.
+        method: `solvers.SVRG()`, which is the default, any other `solvers.Method`, or an Optax optimiser.
+        tolerance: The residual at which to stop. The default meets the criteria of the PETRIC challenge, and
+            0 takes all the passes.
+        record, stop, checkpoint, progress: As in `mlem`. The default history is the objective as each pass
+            met it, which costs no projection.
 
     Example:
         >>> prior = priors.RelativeDifference(grid, beta=0.05, epsilon=1e-3 * start.max())
-        >>> image = map_estimate(model, counts, prior, passes=10).image
+        >>> result = map_estimate(model, counts, prior)
+        >>> result.image, result.residual
     """
-    counts, start = loop.checked_counts(model, counts), loop.checked_start(model, init)
-    passes = whole_number("passes", passes, 0)
-    loop.check_callbacks(record)
+    scan = Scan.of(model, counts, init, record, stop)
     if not isinstance(prior, Prior):
         prior = Function(_no_penalty if prior is None else prior)
     if not isinstance(method, Method):
         method = SVRG() if method is None else Optimiser(method)
-    saved = init.state if isinstance(init, MapReconstruction) else None
-    if start is not None and saved is None and not method.reaches_maximum:
+    check_shape("tolerance", tolerance, ())
+    check_nonnegative("tolerance", tolerance, "Give a small positive number, or 0 to take all the passes.")
+    is_network = isinstance(method, Optimiser) and method.network is not None
+    if is_network and init is not None and getattr(init, "state", None) is None:
         raise ValueError("A network starts from its weights, not from an image. Leave `init` out.")
-    with loop.progress_bar("MAP", passes, counts.size * passes, progress, model, counts, prior, start) as bar:
-        result = _map_estimate(model, counts, prior, passes, start, saved, method, record, bar)
-    if not is_traced(result) and result.status == Status.DIVERGED:
-        warnings.warn(
-            "The run diverged, and its image is 0. Use a shorter step or the default method, and check that "
-            "the prior has a lower bound and a finite gradient, which `sqrt(d**2)` lacks at 0.",
-            DivergenceWarning,
-            stacklevel=2,
-        )
-    return loop.reported(loop.resumed(result, init))
+    cap = whole_number(
+        "passes", (_NETWORK_PASSES if is_network else MOST_PASSES) if passes is None else passes, 0
+    )
+
+    def run() -> Any:
+        goal = None if is_network else jnp.asarray(tolerance, scan.dtype)
+        options = {"prior": prior, "tolerance": goal, "is_open_ended": passes is None}
+        return drive(scan, method, cap, checkpoint, progress, **options)
+
+    if not (penalty_is_traced(prior, scan) or is_traced(scan, method, tolerance)) or is_network:
+        result, end, _ = run()
+    else:
+        # The conversion also finds the arrays that a prior or `record` closes over.
+        result, end = constant(eqx.filter_closure_convert(lambda: run()[:2]))()
+        problem = pose(scan, SVRG(1), prior)
+        image = _with_derivatives(problem, method.image(end.state), result)
+        result = eqx.tree_at(lambda r: r.image, result, image)
+    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    residual = jnp.full((), jnp.inf, scan.dtype) if end.residual is None else end.residual.value
+    result = MapReconstruction(**fields, residual=residual)
+    _warn(result, passes is None)
+    return raise_on_failure(result)
 
 
 def _no_penalty(_image: Image) -> float:
     return 0.0
 
 
-@eqx.filter_jit
-def _map_estimate(
-    model: Model,
-    counts: Array,
-    prior: Prior,
-    passes: int,
-    init: Image | None,
-    saved: _Saved | None,
-    method: Method,
-    record: Record | None,
-    bar: Int[Array, ""] | None,
-) -> MapReconstruction:
-    dtype = loop.working_dtype(counts, init)
-    check_scalar(jax.eval_shape(lambda x: prior(x), jax.ShapeDtypeStruct(model.operator.in_shape, dtype)))
-
-    def run() -> MapReconstruction:
-        problem, state = method.begin(model, counts, prior, init, dtype)
-        signature, done = problem.signature(), jnp.int32(0)
-        if saved is not None and _layout(saved.state) == _layout(state):
-            unchanged = jnp.allclose(saved.signature, signature, rtol=1e-6, atol=0)
-            unchanged &= jnp.array_equal(problem.with_zeros(saved.state.image), jnp.asarray(init))
-            restart = method.restarted(state, saved.state), done
-            state, done = trees.where(unchanged, (saved.state, saved.passes), restart)
-        first_image = state.image
-
-        def one_pass(state: Any, index: Int[Array, ""]) -> tuple[Any, tuple[Fit, PyTree[Array]]]:
-            state, fit = method.one_pass(problem, state, done + index)
-            if record is None:
-                return state, (fit, fit.objective)
-            image = problem.with_zeros(state.image)
-            entry = record(Iterate(model, loop.usable(counts, dtype), image, problem.sensitivity))
-            return state, (fit, jax.tree.map(jnp.asarray, entry))
-
-        state, (fits, history) = loop.scan(one_pass, state, passes, bar)
-        diverged = _has_diverged(problem, fits, first_image, state.image) if passes else jnp.array(False)
-        image, status = loop.judged(
-            jnp.where(diverged, 0, problem.with_zeros(state.image)),
-            loop.inputs_are_valid(model, counts, init) & prior.is_valid(),
-            jnp.where(diverged, Status.DIVERGED, Status.OK),
-        )
-        unexplained = fits.unexplained[-1] if passes else jnp.int32(0)
-        state = _Saved(state, signature, done + passes)
-        return MapReconstruction(image, history, status, jnp.int32(passes), unexplained, state)
-
-    if not method.reaches_maximum:
-        return run()
-    # The conversion also finds the arrays that a prior or `record` closes over.
-    result = constant(eqx.filter_closure_convert(run))()
-    problem = Problem(model, counts, prior, model.sensitivity(dtype))
-    return eqx.tree_at(
-        lambda r: r.image, result, problem.differentiable(result.image, result.status == Status.OK)
+def _with_derivatives(problem: Problem, solution: Image, result: Reconstruction) -> Image:
+    """The result's image, with the derivatives that keep the gradient at 0 where it is not empty."""
+    fixed, has_image = constant(problem), ~has_no_image(result.status)
+    solution = jnp.where(has_image, jnp.where(fixed.sensitivity > 0, result.image, solution), 0)
+    scale = fixed.preconditioner(solution)
+    # Not every method reaches 0 exactly, so a voxel that one more step would empty counts as empty.
+    free = has_image & (solution > 0) & (solution + scale * fixed.gradient(fixed.at(solution)) > 0)
+    solution = with_implicit_derivatives(
+        solution,
+        lambda image: -problem.gradient(problem.at(image)),
+        jnp.where(free, scale, 0),
+        converged=result.status != Status.ITERATION_LIMIT,
     )
+    return jnp.where(fixed.sensitivity > 0, solution, 0)
 
 
-def _layout(state: PyTree[Array]) -> tuple[Any, list[Any]]:
-    leaves, structure = jax.tree.flatten(state)
-    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
-
-
-def _has_diverged(problem: Problem, fits: Fit, first: Image, last: Image) -> Bool[Array, ""]:
-    """Whether the run overflowed, lost a tenth of a nat for each count, or expects ten times too many."""
-    counts = problem.total_counts + 1000
-    expected = [(problem.sensitivity * image).sum() for image in (first, last)]
-    holds_its_fit = fits.opening[-1] > fits.opening[0] - 0.1 * counts
-    return ~(jnp.isfinite(fits.objective[-1]) & holds_its_fit & (expected[1] <= 10 * (counts + expected[0])))
+def _warn(result: MapReconstruction, was_left_to_converge: bool) -> None:
+    if is_traced(result):
+        return
+    if int(result.status) == Status.DIVERGED:
+        warnings.warn(
+            "The run diverged, and its image is 0. Use a shorter step or the default method, and check that "
+            "the prior has a lower bound and a finite gradient, which `sqrt(d**2)` lacks at 0.",
+            DivergenceWarning,
+            stacklevel=3,
+        )
+    if int(result.status) == Status.ITERATION_LIMIT and was_left_to_converge:
+        warnings.warn(
+            f"After {MOST_PASSES} passes the residual is still {float(result.residual):.2g}. Use a stronger "
+            "or smoother prior, or pass the result as `init` to go on.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )

@@ -10,11 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from jaxpet._checks import as_float
-from jaxpet.models import Model
-from jaxpet.priors import Prior
-from jaxpet.solvers import loop
-from jaxpet.solvers.em import Image
-from jaxpet.solvers.penalised.problem import Fit, Method, Problem, Scalar
+from jaxpet.solvers.iterate import Image, Iterate, Scalar
+from jaxpet.solvers.problem import Count, Fit, Method, Problem
 
 # As a share of the level. A square root of exactly 0 has no gradient to leave by.
 _EMPTY_START = 1e-4
@@ -65,25 +62,19 @@ class Optimiser(Method):
             raise ValueError("Give both `network` and `network_input`, or neither.")
         if network is not None and not any(map(eqx.is_inexact_array, jax.tree.leaves(network))):
             raise ValueError("`network` has no weights to optimise. Pass an Equinox module.")
-        self.optimiser, self.network = optimiser, network
+        self.optimiser, self.network, self.subsets = optimiser, network, 1
         self.network_input = None if network_input is None else as_float(network_input)
 
-    @property
-    def reaches_maximum(self) -> bool:
-        return self.network is None
-
-    def begin(
-        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: jnp.dtype | type
-    ) -> tuple[Problem, _State]:
-        problem = Problem(model, counts, prior, model.sensitivity(dtype))
+    def init(self, problem: Problem, image: Image) -> _State:
+        dtype = image.dtype
         if self.network is None:
-            start = problem.with_zeros(problem.start(init))
+            start = problem.reported(image)
             parameters = jnp.sqrt(jnp.where(start > 0, start / problem.level, _EMPTY_START))
         else:
             parameters = eqx.filter(self.network, eqx.is_inexact_array)
         blank = Fit(jnp.zeros((), dtype), jnp.zeros((), dtype), jnp.int32(0))
         image = self._image(problem, parameters)
-        return problem, _State(image, parameters, self.optimiser.init(parameters), blank, jnp.int32(0))
+        return _State(image, parameters, self.optimiser.init(parameters), blank, jnp.int32(0))
 
     def restarted(self, fresh: _State, earlier: _State) -> _State:
         # A network's weights cannot be recovered from its image.
@@ -93,25 +84,25 @@ class Optimiser(Method):
             else fresh._replace(image=earlier.image, parameters=earlier.parameters)
         )
 
-    def one_pass(self, problem: Problem, state: _State, number: Int[Array, ""]) -> tuple[_State, Fit]:
-        state = jax.lax.cond(
+    def subset_step(self, problem: Problem, state: _State, subset: Iterate, number: Count) -> _State:
+        return jax.lax.cond(
             state.passes_owed > 0,
             lambda: state._replace(passes_owed=state.passes_owed - 1),
             lambda: self._step(problem, state),
         )
-        return state, state.fit
+
+    def own_fit(self, state: _State) -> Fit:
+        return state.fit
 
     def _step(self, problem: Problem, state: _State) -> _State:
         import optax  # Slow to import, and needed nowhere else.
 
-        counts = loop.usable(problem.counts, state.image.dtype)
         unit = 4 * problem.level * problem.sensitivity.max()
 
         def loss(parameters: PyTree[Array]) -> tuple[Scalar, Int[Array, ""]]:
             image = self._image(problem, parameters)
-            mean = problem.model.mean(image)
-            objective = problem.model.log_likelihood(counts, image, mean) - problem.prior(image)
-            return -objective / unit, loop.count_unexplained(counts, mean)
+            iterate = problem.at(image)
+            return (problem.penalty(image) - iterate.log_likelihood) / unit, iterate.unexplained_bins
 
         def evaluated() -> tuple[tuple[Scalar, Int[Array, ""]], PyTree[Array]]:
             return jax.value_and_grad(loss, has_aux=True)(state.parameters)
@@ -123,7 +114,7 @@ class Optimiser(Method):
         else:
             reused, stored = (
                 jnp.isfinite(known),
-                ((known.astype(unit.dtype), state.fit.unexplained), gradient),
+                ((known.astype(unit.dtype), state.fit.unexplained_bins), gradient),
             )
             (value, unexplained), gradient = jax.lax.cond(reused, lambda: stored, evaluated)
         updates, optimiser = optax.with_extra_args_support(self.optimiser).update(

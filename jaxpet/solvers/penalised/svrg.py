@@ -1,45 +1,61 @@
-"""Stochastic variance-reduced gradients (Johnson and Zhang, NeurIPS 2013), with momentum."""
+"""Stochastic variance-reduced gradients (Johnson and Zhang, NeurIPS 2013), with Nesterov's momentum.
+
+At an anchor image, one pass stores each subset's gradient `g_q(anchor)`. A later step with subset `q` of `n`
+then estimates the full gradient as `sum g(anchor) + n (g_q(x) - g_q(anchor))`, whose noise vanishes as the
+run converges. The step size and the momentum follow a trust region's rule, applied at each anchor.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxpet.models import Model
-from jaxpet.priors import Prior
-from jaxpet.solvers import loop
-from jaxpet.solvers.em import Image
-from jaxpet.solvers.penalised.problem import Fit, Problem, Scalar, preconditioner
-from jaxpet.solvers.penalised.subsets import Images, SubsetMethod, safe_sensitivity, sweep
+from jaxpet._arithmetic import ratio
+from jaxpet._control import only_if
+from jaxpet.solvers.iterate import Image, Iterate, Scalar
+from jaxpet.solvers.penalised.ordered import OrderedSubsets, safe_sensitivity
+from jaxpet.solvers.problem import Count, Fit, Problem
+from jaxpet.solvers.subsets import counts_through_voxel
 
-# How many steps the momentum remembers, in the first pass and later.
-_FIRST_MEMORY = 6.0
-_MEMORY = 10.0
-# Of the total counts. An objective that falls by more than this is not worth going on from.
-_RUINOUS_LOSS = 0.01
-# The pace multiplies the memory, and below 1 the step too.
-_LEAST_PACE, _MOST_PACE = 1e-4, 2.0
+# The momentum is `1 - 1 / memory`, where the memory counts steps. The first pass has a shorter one.
+_FIRST_MEMORY, _MEMORY = 6.0, 10.0
+# The trust multiplies the memory, and below 1 the step size too.
+_LEAST_TRUST, _MOST_TRUST = 1e-4, 2.0
+# A move onto the maximum gains half of what its slope promised, a short move more, and a noisy one less.
+_POOR_GAIN, _GOOD_GAIN = 0.3, 0.6
+_AFTER_LOSS, _AFTER_POOR_GAIN, _AFTER_GOOD_GAIN = 0.5, 0.7, 1.25
+# A move that loses this much of the objective for each count is rejected.
+_REJECTED_LOSS = 0.01
+# In units of the float type's precision.
+_OBJECTIVE_ROUNDING = 100
+# A line with counts but almost no mean at the anchor would drive its voxels up at every step.
+_LARGEST_RISE = 0.25
 
 
 class _State(NamedTuple):
-    """`corrections` holds each subset's `A_q.T(counts / mean)` at `anchor`, the last full gradient's image.
+    """`corrections` holds each subset's `backproject(counts / mean)` at the anchor.
 
-    Before that it holds the subsets' sensitivities, which makes a step one of plain ordered subsets.
+    Before the first anchor it holds their sensitivities, which makes a step one of plain ordered subsets.
+    A pass with no `passes_to_anchor` left makes the image the new anchor, and does not move it.
     """
 
     image: Image
     velocity: Image
-    corrections: Images
-    safe_sensitivity: Image
+    corrections: Float[Array, "subset ..."]
     anchor: Image
     anchor_gradient: Image
     anchor_objective: Scalar
-    pace: Scalar
-    updates_left: Int[Array, ""]
+    trust: Scalar
+    passes_to_anchor: Count
+    is_at_anchor: Bool[Array, ""]
+    # These hold for one pass.
+    data_gradient: Image
+    step_size: Image
+    momentum: Scalar
 
 
-class SVRG(SubsetMethod):
+class SVRG(OrderedSubsets):
     """The default method of `map_estimate`. It needs no tuning.
 
     One pass of ordered subsets comes first, unless there is an `init`. Then every third pass finds the full
@@ -48,95 +64,110 @@ class SVRG(SubsetMethod):
 
     Args:
         subsets: How many subsets of the views or events to take, each of which stores an image. By default
-            up to 24.
+            up to 24. The step is shortened where they hold few counts.
         step: A factor on the step.
     """
 
     def __init__(self, subsets: int | None = None, step: ArrayLike = 1.0) -> None:
         super().__init__(subsets, step)
 
-    def begin(
-        self, model: Model, counts: Array, prior: Prior, init: Image | None, dtype: jnp.dtype | type
-    ) -> tuple[Problem, _State]:
-        problem, parts = self.split(model, counts, prior, dtype)
-        image, zeros = problem.start(init), jnp.zeros_like(problem.sensitivity)
-        unknown, one, updates = jnp.array(-jnp.inf, dtype), jnp.ones((), dtype), jnp.int32(init is None)
-        return problem, _State(
-            image, zeros, parts, safe_sensitivity(parts), image, zeros, unknown, one, updates
+    def init(self, problem: Problem, image: Image) -> _State:
+        image, zeros, one = problem.feasible(image), jnp.zeros_like(image), jnp.ones((), image.dtype)
+        return _State(
+            image=image,
+            velocity=zeros,
+            corrections=jnp.broadcast_to(problem.survey.sensitivities, (problem.subsets, *image.shape)),
+            anchor=image,
+            anchor_gradient=zeros,
+            anchor_objective=-jnp.inf * one,
+            trust=one,
+            passes_to_anchor=jnp.int32(not problem.is_warm),
+            is_at_anchor=jnp.array(False),
+            data_gradient=zeros,
+            step_size=zeros,
+            momentum=0 * one,
         )
 
-    def one_pass(self, problem: Problem, state: _State, number: Int[Array, ""]) -> tuple[_State, Fit]:
-        prior, count, dtype = problem.prior, len(state.corrections), state.image.dtype
-        moving = state.updates_left > 0
-        any_moving = loop.any_replicate(moving)
-        memory = jnp.maximum(1, state.pace * jnp.where(number == 0, _FIRST_MEMORY, _MEMORY))
-        momentum = jnp.where(moving, 1 - 1 / memory, 0)
-        steadiness = _steadiness(problem, count)
-        step = self.step.astype(dtype) * jnp.minimum(1, state.pace)
-        scale = step * preconditioner(
-            steadiness * problem.reach(state.image), state.safe_sensitivity, prior.curvature(state.image)
+    def begin_pass(self, problem: Problem, state: _State, number: Count) -> _State:
+        memory = jnp.maximum(1, state.trust * jnp.where(number == 0, _FIRST_MEMORY, _MEMORY))
+        # Sparse subsets are noisy in the likelihood's part of the step, not in the prior's.
+        preconditioner = problem.preconditioner(state.image, safe_sensitivity(problem) / _damping(problem))
+        return state._replace(
+            data_gradient=state.corrections.sum(axis=0) - problem.sensitivity,
+            step_size=self.step.astype(memory.dtype) * jnp.minimum(1, state.trust) * preconditioner,
+            momentum=jnp.where(state.passes_to_anchor > 0, 1 - 1 / memory, 0),
         )
-        limit = jnp.sqrt(jnp.minimum(1, state.pace) * steadiness)
-        # A line with counts but almost no mean at the anchor would drive its voxels up at every step.
-        most_rise = jnp.where(number == 0, jnp.inf, max(0.25, 2 / count) * problem.reach(state.anchor))
-        full_gradient = state.corrections.sum(axis=0) - problem.sensitivity
 
-        def ahead(image: Image, velocity: Image) -> Image:
-            return problem.feasible(jnp.maximum(image + momentum * velocity, image / 2))
+    def probe(self, problem: Problem, state: _State) -> Image:
+        return problem.feasible(jnp.maximum(state.image + state.momentum * state.velocity, state.image / 2))
 
-        def update(carry: tuple[Image, Image, Images], q: Int[Array, ""], correction: Image) -> tuple:
-            image, velocity, corrections = carry
-            stored = corrections[q]
+    def subset_step(self, problem: Problem, state: _State, subset: Iterate, number: Count) -> _State:
+        is_moving, correction = state.passes_to_anchor > 0, subset.correction
+        at_anchor = state.corrections[subset.index]
 
-            def moved() -> tuple[Image, Image]:
-                gradient = (
-                    full_gradient + count * (correction - stored) - prior.gradient(ahead(image, velocity))
-                )
-                # The likelihood's curvature changes with the image, so one step may only halve or double it.
-                low, high = -image / 2, jnp.minimum(problem.reach(image), most_rise)
-                change = jnp.clip(momentum * velocity + scale * gradient, limit * low, limit * high)
-                new = problem.feasible(image + change)
-                return jnp.where(moving, new, image), jnp.where(moving, change, velocity)
+        def move() -> tuple[Image, Image]:
+            gradient = state.data_gradient + problem.subsets * (correction - at_anchor)
+            gradient -= problem.penalty_gradient(subset.image)
+            # The likelihood's curvature changes with the image, so one step may only halve or double it.
+            rise = max(_LARGEST_RISE, 2 / problem.subsets) * problem.reach(state.anchor)
+            rise = jnp.minimum(problem.reach(state.image), jnp.where(number == 0, jnp.inf, rise))
+            limit = jnp.sqrt(jnp.minimum(1, state.trust) * _damping(problem))
+            velocity = state.momentum * state.velocity + state.step_size * gradient
+            velocity = jnp.clip(velocity, -limit * state.image / 2, limit * rise)
+            return problem.feasible(state.image + velocity), velocity
 
-            image, velocity = jax.lax.cond(any_moving, moved, lambda: (image, velocity))
-            return image, velocity, corrections.at[q].set(jnp.where(moving, stored, correction))
+        image, velocity = only_if(is_moving, move, (state.image, state.velocity))
+        corrections = state.corrections.at[subset.index].set(jnp.where(is_moving, at_anchor, correction))
+        return state._replace(image=image, velocity=velocity, corrections=corrections)
 
-        (image, velocity, corrections), fit = sweep(
-            problem, count, number, state[:3], lambda carry: ahead(*carry[:2]), update
+    def end_pass(self, problem: Problem, state: _State, fit: Fit, number: Count) -> _State:
+        moved = state._replace(passes_to_anchor=state.passes_to_anchor - 1, is_at_anchor=jnp.array(False))
+        # The stored corrections are large and stay as they are, so they are kept out of the branch.
+        gradient, moved = (
+            state.corrections.sum(axis=0) - problem.sensitivity,
+            moved._replace(corrections=None),
         )
-        state = _State(image, velocity, corrections, *state[3:])._replace(updates_left=state.updates_left - 1)
-        new = jax.lax.cond(moving, lambda: state, lambda: _anchored(problem, state, fit.objective, number))
-        return new, fit
+        new = jax.lax.cond(
+            state.passes_to_anchor > 0,
+            lambda: moved,
+            lambda: _anchored(problem, moved, gradient, fit, number),
+        )
+        return new._replace(corrections=state.corrections)
+
+    def own_gradient(self, state: _State) -> tuple[Bool[Array, ""], Image]:
+        return state.is_at_anchor, state.anchor_gradient
 
 
-def _steadiness(problem: Problem, count: int) -> Scalar:
+def _damping(problem: Problem) -> Scalar:
     """From 0 to 1, a factor on the step for scans in which few of a subset's counts pass through a voxel."""
-    image = problem.sensitivity
-    crossing = problem.total_counts * (max(image.shape) / image.size / count)
-    return jnp.where(crossing > 0, crossing / (crossing + _MEMORY), 1)
+    counts = counts_through_voxel(problem.model, problem.survey.total_counts) / problem.subsets
+    return ratio(counts, counts + _MEMORY) + (counts == 0)
 
 
-def _anchored(problem: Problem, state: _State, objective: Scalar, number: Int[Array, ""]) -> _State:
-    """The state after a full gradient, which also gave the exact objective."""
-    gradient = state.corrections.sum(axis=0) - problem.sensitivity - problem.prior.gradient(state.image)
-    move, gain = state.image - state.anchor, objective - state.anchor_objective
-    rounding = 100 * jnp.finfo(objective.dtype).eps * (jnp.abs(objective) + problem.total_counts)
-    ruined = ~jnp.isfinite(objective) | (gain < -rounding - _RUINOUS_LOSS * problem.total_counts)
+def _anchored(problem: Problem, state: _State, data_gradient: Image, fit: Fit, number: Count) -> _State:
+    """Accept or reject the move since the last anchor, now that the objective and its gradient are exact."""
+    gradient, total = data_gradient - problem.penalty_gradient(state.image), problem.survey.total_counts
+    move, gain = state.image - state.anchor, fit.objective - state.anchor_objective
+    rounding = _OBJECTIVE_ROUNDING * jnp.finfo(gain.dtype).eps * (jnp.abs(fit.objective) + total)
+    rejected = ~jnp.isfinite(fit.objective) | (gain < -rounding - _REJECTED_LOSS * total)
     # Near the maximum, the trapezoid rule resolves gains that the objective's rounding hides.
     gain = jnp.where(jnp.abs(gain) > rounding, gain, ((state.anchor_gradient + gradient) * move).sum() / 2)
-    # A move onto the maximum gains half of what the slope promised, a short one more, and a noisy one less.
-    promised = (state.anchor_gradient * move).sum()
-    worse = ruined | (gain < 0)
-    factor = jnp.select([worse, gain < 0.3 * promised, gain > 0.6 * promised], [0.5, 0.7, 1.25], 1.0)
-    image = jnp.where(ruined, state.anchor, state.image)
+    promised, lost = (state.anchor_gradient * move).sum(), rejected | (gain < 0)
+    factor = jnp.select(
+        [lost, gain < _POOR_GAIN * promised, gain > _GOOD_GAIN * promised],
+        [_AFTER_LOSS, _AFTER_POOR_GAIN, _AFTER_GOOD_GAIN],
+        1.0,
+    )
+    image = jnp.where(rejected, state.anchor, state.image)
     # Without the first pass of ordered subsets, the early anchors lie far from the answer and age quickly.
-    updates = jnp.where((number == 0) | (number == 2), 1, 2)
+    passes = jnp.where((number == 0) | (number == 2), 1, 2)
     return state._replace(
         image=image,
-        velocity=jnp.where(worse, 0, state.velocity),
+        velocity=jnp.where(lost, 0, state.velocity),
         anchor=image,
-        anchor_gradient=jnp.where(ruined, 0, gradient),
-        anchor_objective=jnp.where(ruined, -jnp.inf, objective),
-        pace=jnp.clip(state.pace * factor.astype(objective.dtype), _LEAST_PACE, _MOST_PACE),
-        updates_left=jnp.where(ruined, 0, updates).astype(jnp.int32),
+        anchor_gradient=jnp.where(rejected, 0, gradient),
+        anchor_objective=jnp.where(rejected, -jnp.inf, fit.objective),
+        trust=jnp.clip(state.trust * factor.astype(gain.dtype), _LEAST_TRUST, _MOST_TRUST),
+        passes_to_anchor=jnp.where(rejected, 0, passes).astype(jnp.int32),
+        is_at_anchor=~rejected,
     )

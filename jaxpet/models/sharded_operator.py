@@ -13,11 +13,14 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpet._checks import as_array, is_sharded, is_traced
+from jaxpet._checks import as_array, device_dtype, is_sharded, is_traced
+from jaxpet._module import Module
+from jaxpet.models.placement import without_padding
 from jaxpet.operators.base import LinearOperator, Shape
+from jaxpet.physics.terms import Term
 
 
-class Layout(eqx.Module):
+class Layout(Module):
     """Each device holds a run of consecutive views, so `index::count` takes equally many from all of them.
 
     Runs have one length, and the last ones end in padding. Events lie in their operator's own order. They
@@ -109,11 +112,9 @@ class Layout(eqx.Module):
         def share(index: tuple[slice, ...] | None) -> np.ndarray:
             first = 0 if index is None else index[self.view_axis].start or 0
             if is_laid_out:
-                return data[(..., slice(first, first + self.run), *after)].astype(
-                    data.dtype.newbyteorder("=")
-                )
+                return data[(..., slice(first, first + self.run), *after)].astype(device_dtype(data.dtype))
             views = sources[first // self.run]
-            part = data[(..., views.clip(0, length - 1), *after)].astype(data.dtype.newbyteorder("="), "C")
+            part = data[(..., views.clip(0, length - 1), *after)].astype(device_dtype(data.dtype), "C")
             part[(..., views < 0, *after)] = 0
             return part
 
@@ -148,7 +149,7 @@ class Layout(eqx.Module):
             )
 
     def _laid_out(self, data: Array) -> Array:
-        axis, exists = self.view_axis, (self._sources() >= 0).reshape(-1, *(1,) * (-1 - self.view_axis))
+        axis = self.view_axis
         if data.shape[axis] > 1 and self.sources is None:
             padding = [(0, 0)] * data.ndim
             padding[axis] = (0, self.places - self.given)
@@ -156,7 +157,7 @@ class Layout(eqx.Module):
         if data.shape[axis] > 1:
             self._check_is_whole()
             data = jnp.take(data, self._sources(), axis, mode="clip")
-        return jnp.where(jnp.array(exists, ndmin=data.ndim), data, jnp.zeros((), data.dtype))
+        return without_padding(data, self._sources() >= 0, axis)
 
     def _sources(self) -> Int[Array, " place"]:
         views = jnp.arange(self.places, dtype=jnp.int32)
@@ -178,7 +179,7 @@ class Layout(eqx.Module):
             )
 
 
-class Shares(eqx.Module):
+class Shares(Module):
     """One operator for each device, as arrays whose first axis counts the devices."""
 
     arrays: Any
@@ -265,6 +266,20 @@ class ShardedOperator(LinearOperator):
         return self.layout.on_each(take, (spec, self.layout.by_device), spec)(
             data, self._local_places(index, count)
         )
+
+    def subset_of_term(self, term: Term, index: int | Int[Array, ""], count: int) -> Array:
+        """Likewise for a term, of which each device expands its own views."""
+        layout = self.layout
+        places = self._local_places(index, count).reshape(layout.devices, -1)
+        views = places + layout.run * jnp.arange(layout.devices, dtype=jnp.int32)[:, None]
+        arrays, rest = eqx.partition(term, eqx.is_array)
+
+        def expand(arrays: Term, views: Array, exists: Array) -> Array:
+            return without_padding(eqx.combine(arrays, rest).on_views(views), exists, self.view_axis)
+
+        specs = (PartitionSpec(), layout.by_device, layout.by_device), layout.spec(len(self.data_shape))
+        exists = (places < layout.run) & (views < layout.given)
+        return layout.on_each(expand, *specs)(arrays, views.clip(0, layout.given - 1).ravel(), exists.ravel())
 
     def _local_places(self, index: int | Int[Array, ""], count: int) -> Int[Array, " place"]:
         """Where each device's run holds a subset's views. The last may lie beyond its end."""

@@ -1,0 +1,98 @@
+"""The command's four algorithms, with settings that need no knowledge of the image's unit."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
+
+from jaxpet import priors, solvers
+from jaxpet._checks import whole_number
+from jaxpet.geometry import ImageGrid
+from jaxpet.models import Model
+from jaxpet.solvers import Checkpoint, Reconstruction, Status
+from jaxpet.solvers.driver import CheckpointLike, Scan
+from jaxpet.solvers.em import DEFAULT_UPDATES, default_subsets
+from jaxpet.solvers.problem import survey
+
+_SETTINGS = {
+    "osem": {"subsets", "iterations"},
+    "mlem": {"iterations"},
+    "map": {"iterations", "beta"},
+    "maxent": set(),
+}
+_BETA = 0.01
+# The PETRIC challenge's rounding of the prior's corner, as a share of the start image's maximum.
+_EPSILON = 1e-3
+# The updates of EM-ML, and of OSEM with subsets that the caller chose.
+_UPDATES = 40
+
+
+def solve(
+    model: Model,
+    counts: ArrayLike,
+    grid: ImageGrid,
+    algorithm: str = "osem",
+    *,
+    subsets: int | None = None,
+    iterations: int | None = None,
+    beta: float | None = None,
+    checkpoint: CheckpointLike = None,
+    report: Callable[[str, str], object] | None = None,
+) -> Reconstruction:
+    """Reconstruct as `jaxpet reconstruct` does.
+
+    Args:
+        model, counts, grid: The scan, and the grid of the model's images.
+        algorithm: "osem", "mlem", "map" or "maxent".
+        subsets: Those of OSEM. By default they are chosen from the views and the counts.
+        iterations: Passes over the data. By default enough for 40 to 48 updates; MAP runs until it converges.
+        beta: The weight of MAP's relative difference prior, as a share of the sensitivity. By default 0.01.
+        checkpoint: As in `mlem`.
+        report: Called with the name and the text of each step.
+    """
+    check_settings(algorithm, subsets=subsets, iterations=iterations, beta=beta)
+    say = report or (lambda _name, _text: None)
+    stored = None
+    if checkpoint is not None:
+        checkpoint = dataclasses.replace(Checkpoint.of(checkpoint), report=lambda text: say("resumed", text))
+        if (stored := checkpoint.schedule()) is not None:
+            subsets, iterations = subsets or stored.osem_subsets, iterations or stored.passes
+
+    if algorithm == "maxent":
+        say("method", "maximum entropy")
+        return solvers.maxent(model, counts)  # pyright: ignore[reportArgumentType]
+    if algorithm == "mlem":
+        say("method", f"EM-ML, {iterations or _UPDATES} iterations")
+        return solvers.mlem(model, counts, iterations or _UPDATES, checkpoint=checkpoint)
+    scan = Scan.of(model, counts, None, None, None)
+    if algorithm == "osem":
+        count = int(default_subsets(scan)) if subsets is None else whole_number("subsets", subsets)
+        iterations = iterations or math.ceil((DEFAULT_UPDATES if subsets is None else _UPDATES) / count)
+        say("method", f"OSEM, {iterations} iterations of {count} subsets")
+        return solvers.osem(model, counts, subsets, iterations, checkpoint=checkpoint)
+
+    beta = _BETA if beta is None else beta
+    say("method", f"MAP, relative difference prior, beta {beta:g}")
+    start = solvers.osem(model, counts, subsets, 1).image
+    # Weighing by the sensitivity frees beta of the image's unit and of the scale of the factors.
+    kappa = jnp.sqrt(survey(scan.model, scan.counts, 1, scan.dtype).sensitivity)
+    prior = priors.RelativeDifference(grid, beta, epsilon=_EPSILON * start.max(), kappa=kappa)
+    method = solvers.SVRG(None if stored is None else stored.subsets)
+    result = solvers.map_estimate(
+        model, counts, prior, iterations, start, method=method, checkpoint=checkpoint
+    )
+    verdict = "converged" if int(result.status) == Status.OK else "not converged"
+    say("passes", f"{int(result.iterations)}, {verdict} (residual {float(result.residual):.2g})")
+    return result
+
+
+def check_settings(algorithm: str, **settings: float | None) -> None:
+    """Raise for a setting that the algorithm would ignore."""
+    if algorithm not in _SETTINGS:
+        raise ValueError(f"`algorithm` is {algorithm!r}. Choose one of {', '.join(_SETTINGS)}.")
+    for name, value in settings.items():
+        if value is not None and name not in _SETTINGS[algorithm]:
+            users = " and ".join(other for other, names in _SETTINGS.items() if name in names)
+            raise ValueError(f"`{name}` (--{name}) is for {users}. Leave it out with {algorithm}.")

@@ -1,0 +1,249 @@
+"""The one driver of all iterative methods: checks, the loop over passes, its history, and the status."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxpet._checks import check_shape, is_traced, whole_number
+from jaxpet._control import dry_run
+from jaxpet._progress import is_compiling, progress_bar
+from jaxpet.models import Model
+from jaxpet.models.base import check_model
+from jaxpet.models.padding import padded
+from jaxpet.models.streaming import HostArray, stays_on_host
+from jaxpet.physics.terms import Term
+from jaxpet.priors import Prior
+from jaxpet.priors.base import check_scalar
+from jaxpet.solvers import passes as steps
+from jaxpet.solvers.checkpoint import Checkpoint, CheckpointFile, describe_run
+from jaxpet.solvers.inputs import check_callbacks, checked_counts, checked_start, working_dtype
+from jaxpet.solvers.iterate import Record, Scalar, Stop, log_likelihood_of
+from jaxpet.solvers.passes import Plan, Run
+from jaxpet.solvers.problem import Count, Method, Problem, survey
+from jaxpet.solvers.result import Reconstruction, has_no_image, raise_on_failure
+from jaxpet.solvers.signature import signature_of
+
+CheckpointLike = Checkpoint | str | os.PathLike[str] | None
+
+# An eager run is compiled for a stretch of up to this many passes, so that no other length compiles again.
+_LONGEST_STRETCH, _HISTORY_BYTES = 128, 2**26
+# A progress bar is part of the program, so the choice of one should not depend on the passes either.
+_USUAL_PASSES = 50
+
+
+def solve(
+    method: Method,
+    model: Model,
+    counts: ArrayLike,
+    passes: int,
+    init: ArrayLike | Reconstruction | None = None,
+    *,
+    record: Record | None = None,
+    stop: Stop | None = None,
+    checkpoint: CheckpointLike = None,
+    progress: bool | None = None,
+) -> Reconstruction:
+    """Run any `Method` for a number of passes over the data. The other arguments are those of `mlem`.
+
+    The default history is the log-likelihood, added up over the subsets as each pass reaches them.
+    """
+    if not isinstance(method, Method):
+        raise TypeError(f"`method` is {method!r}. Give an instance of a subclass of `solvers.Method`.")
+    scan = Scan.of(model, counts, init, record, stop)
+    return raise_on_failure(
+        drive(scan, method, whole_number("passes", passes, 0), checkpoint, progress).result
+    )
+
+
+class Scan(NamedTuple):
+    """A caller's arguments, checked. `given_counts` are the counts as they were passed."""
+
+    model: Model
+    counts: Array | Term
+    given_counts: Any
+    start: Array | None
+    earlier: Reconstruction | None
+    record: Record | None
+    stop: Stop | None
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        counts: Any,
+        init: ArrayLike | Reconstruction | None,
+        record: Record | None,
+        stop: Stop | None,
+    ) -> "Scan":
+        check_model(model)
+        check_callbacks(record, stop)
+        start, earlier = checked_start(model, init), init if isinstance(init, Reconstruction) else None
+        if stays_on_host(model, counts):
+            check_shape("counts", counts, model.data_shape)
+            return cls(model, HostArray("counts", counts, model), counts, start, earlier, record, stop)
+        placed = checked_counts(model, counts)
+        # A caller's own function may pair the means with arrays of the list's length.
+        if record is None and stop is None:
+            model, placed = padded(model, placed)
+        return cls(model, placed, counts, start, earlier, record, stop)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return working_dtype(self.counts, self.start)
+
+
+class Outcome(NamedTuple):
+    result: Reconstruction
+    run: Run
+    problem: Problem
+
+
+def drive(
+    scan: Scan,
+    method: Method,
+    passes: int,
+    checkpoint: CheckpointLike,
+    progress: bool | None,
+    *,
+    name: str | None = None,
+    prior: Prior | None = None,
+    tolerance: Scalar | None = None,
+    enough: Count | None = None,
+    is_open_ended: bool = False,
+    after_pass: Callable[[Reconstruction], object] | None = None,
+) -> Outcome:
+    """Take up to `passes`, in one `lax.scan` under tracing and otherwise in stretches between checkpoints.
+
+    Args:
+        tolerance: The residual at which the run has converged.
+        enough: The passes to take, if that is traced and `passes` only bounds it.
+        is_open_ended: Whether `passes` is a default that an eager history need not fill.
+    """
+    name, problem = name or type(method).__name__, pose(scan, method, prior)
+    plan = Plan(method, scan.record, scan.stop, tolerance)
+    run = steps.begin(problem, plan, scan.start, None if scan.earlier is None else scan.earlier.state)
+    if method.is_multiplicative and not is_traced(run.is_stuck) and run.is_stuck:
+        raise ValueError(
+            "`init` is 0 everywhere, and EM never leaves 0. Start from ones, or leave `init` out."
+        )
+    blank, has_closure = dry_run(steps.observe, problem, plan, run)
+    if (
+        is_compiling()
+        or has_closure
+        or is_traced(problem, plan, run, enough)
+        or penalty_is_traced(prior, scan)
+    ):
+        if checkpoint is not None or after_pass is not None:
+            raise ValueError(
+                "A traced run cannot save its state as it goes. Call it outside `jit`, `vmap` and `grad`."
+            )
+        run, entries = steps.scanned(problem, plan, run, passes, enough)
+        return Outcome(_result(scan, problem, plan, run, entries, passes), run, problem)
+
+    entries = jax.tree.map(lambda entry: np.zeros((0, *entry.shape), entry.dtype), blank.entry)
+    entry_bytes = sum(entry.size * entry.dtype.itemsize for entry in jax.tree.leaves(blank.entry))
+    longest = max(1, min(_LONGEST_STRETCH, _HISTORY_BYTES // max(1, entry_bytes)))
+    file, interval = None, passes if after_pass is None else 1
+    if checkpoint is not None:
+        checkpoint = Checkpoint.of(checkpoint)
+        description = describe_run(name, problem.subsets, passes)
+        others = [method.image(run.state), *jax.tree.leaves(eqx.filter(method, eqx.is_array))]
+        file = checkpoint.open(description, scan.given_counts, lambda: signature_of(problem, *others))
+        interval = checkpoint.interval(scan.model)
+        run, entries = _restored(file, plan, run, entries)
+
+    work, left = (
+        np.size(scan.counts) * max(passes * (not is_open_ended), _USUAL_PASSES),
+        passes - int(run.passes),
+    )
+    with progress_bar(name, None if is_open_ended else left * problem.subsets, work, progress) as bar:
+        while (done := int(run.passes)) < passes and not run.is_done:
+            until = min(passes, done + longest, (done // interval + 1) * interval)
+            run, new = steps.stretch(problem, plan, run, np.int32(until), longest, bar)
+            entries = _appended(entries, new, int(run.passes) - done)
+            if until % interval or (file is None and after_pass is None):
+                continue
+            so_far = _result(scan, problem, plan, run, entries, int(run.passes))
+            if has_no_image(so_far.status):
+                break
+            if after_pass is not None:
+                after_pass(so_far)
+            if file is not None and until < passes and not run.is_done:
+                file.write({"run": run, "entries": entries})
+    length = int(run.passes) if is_open_ended else passes
+    return Outcome(_result(scan, problem, plan, run, entries, length), run, problem)
+
+
+def pose(scan: Scan, method: Method, prior: Prior | None) -> Problem:
+    subsets = method.count(scan.model)
+    found = survey(scan.model, scan.counts, subsets, scan.dtype)
+    prior = None if prior is None else prior.within(found.sensitivity > 0)
+    return Problem(scan.model, scan.counts, prior, found, subsets, scan.start is not None)
+
+
+def penalty_is_traced(prior: Prior | None, scan: Scan) -> bool:
+    """Whether a prior holds or closes over traced values. It must return one number."""
+    if prior is None:
+        return False
+    shape, has_closure = dry_run(_penalty, prior, scan.model.operator.in_shape, scan.dtype)
+    check_scalar(shape)
+    return has_closure or is_traced(prior)
+
+
+def _penalty(prior: Prior, shape: tuple[int, ...], dtype: jnp.dtype) -> Scalar:
+    return prior(jnp.ones(shape, dtype))
+
+
+def _appended(entries: PyTree[np.ndarray], new: PyTree[Array], taken: int) -> PyTree[np.ndarray]:
+    return jax.tree.map(lambda old, more: np.concatenate([old, np.asarray(more)[:taken]]), entries, new)
+
+
+def _restored(file: CheckpointFile, plan: Plan, run: Run, entries: PyTree[np.ndarray]) -> tuple[Run, Any]:
+    if (arrays := file.read()) is None:
+        return run, entries
+    done = int(arrays.get("run.passes", 0))
+    if "history" in arrays:
+        arrays["entries"] = np.roll(arrays["history"], plan.lag)
+    like = jax.tree.map(lambda empty: np.zeros((done, *empty.shape[1:]), empty.dtype), entries)
+    saved = file.restored(arrays, {"run": run, "entries": like})
+    file.announce(f"after pass {done}")
+    return saved["run"], jax.tree.map(np.asarray, saved["entries"])
+
+
+def _result(scan: Scan, problem: Problem, plan: Plan, run: Run, entries: Any, length: int) -> Reconstruction:
+    """The result, which goes on from the history and the count of the one that was resumed."""
+    result, earlier = steps.finish(problem, plan, run), scan.earlier
+    # On the host, a history of a new length compiles nothing.
+    xp = jnp if is_traced(result, entries, run, earlier) else np
+
+    def history(entries: Array, last: Array) -> Array:
+        """Once a run has stopped, its last entry repeats."""
+        places = np.arange(length) + plan.lag
+        joined = xp.concatenate([xp.asarray(entries), xp.asarray(last)[None]])
+        return joined[xp.where(places < xp.asarray(run.passes), places, len(joined) - 1)]
+
+    entries = jax.tree.map(history, entries, result.history)
+    passes, status = result.iterations, result.status
+    if earlier is not None:
+        layouts = [jax.tree.map(lambda part: part.shape[1:], parts) for parts in (earlier.history, entries)]
+        if layouts[0] == layouts[1]:
+            entries = jax.tree.map(
+                lambda old, new: xp.concatenate([xp.asarray(old, new.dtype), new]), earlier.history, entries
+            )
+        passes, status = (
+            passes + earlier.iterations,
+            jnp.where(has_no_image(earlier.status), earlier.status, status),
+        )
+    entries = entries if xp is jnp else jax.device_put(entries)
+    label = "log-likelihood" if problem.prior is None else "log-likelihood - prior"
+    extras = {
+        "state": result.state,
+        "history_label": label if plan.record in (None, log_likelihood_of) else None,
+    }
+    return Reconstruction(result.image, entries, status, passes, result.unexplained_bins, **extras)
