@@ -44,7 +44,6 @@ class MaxEntReconstruction(Reconstruction):
     bound: Float[Array, ""]
     regime: Int[Array, ""] = eqx.field(metadata={"names": Regime})
     pairs: Int[Array, ""]
-    state: Any = eqx.field(default=None, repr=False)
 
 
 class MaxEntWarning(UserWarning):
