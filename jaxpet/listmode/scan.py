@@ -91,26 +91,15 @@ class Scan:
 
     def model(self, events: Events | Lines) -> ListModeModel:
         """The model of one list's prompts. Those outside the geometry expect no counts, and solvers warn."""
-        events = checked_events(events.prompts if isinstance(events, Events) else events)
-        share, bins = self._background_share(events), bins_of_events(events, self._bins)
-        if self._checks_counts and can_check(self._normalisation, self._background, self._mu):
-            self._coverage.check(events, self.grid, self._mu, self._mu_grid)
-        factors = on_bins(self._factors, bins, self._bins.shape)
-        background = self._event_background(events, bins, share)
-        lines = modelled_lines(events, self._bins, bins)
+        events, bins = self._located(events)
+        terms, lines = self._terms(events, bins), modelled_lines(events, self._bins, bins)
         del bins
-        operator = projector(lines, self._projected_grid)
-        is_table = isinstance(self._bins, SinogramGeometry) and self._bins.scanner.rings == 1
-        return ListModeModel(
-            operator if self._before is None else operator @ self._before,
-            self.sensitivity,
-            factors,
-            background,
-            total_background=self._total_background,
-            field_of_view=None
-            if is_table and self._bins.radial_bins == 2 * self._bins.views - 1
-            else self._field_of_view,
-        )
+        operator, before = projector(lines, self._projected_grid), terms.pop("blur")
+        return ListModeModel(operator if before is None else operator @ before, **terms)
+
+    def terms(self, events: Events | Lines) -> dict[str, Any]:
+        """The arguments of `ListModeModel` for one list, with `blur`, what precedes the projector, for it."""
+        return self._terms(*self._located(events))
 
     def simulate(self, key: PRNGKeyArray, image: ArrayLike, trues: float | None = None) -> Lines:
         """Draw the events of one scan, shuffled. `trues` scales the image so that it gives that many."""
@@ -140,6 +129,26 @@ class Scan:
             found.append(events_in_bins(part, edges.searchsorted(draws, side="right")))
         return joined(found, rng)
 
+    def _located(self, events: Events | Lines) -> tuple[Events | Lines, Bins]:
+        events = checked_events(events.prompts if isinstance(events, Events) else events)
+        if not has_tof(events) and self.tof is not None:
+            raise ValueError("The events have no time of flight. Use a geometry or a scan without it.")
+        if events.tof_bin is not None and events.tof != self.tof:
+            raise ValueError("The events' time-of-flight bins are not this scan's. Give it `tof=events.tof`.")
+        return events, bins_of_events(events, self._bins)
+
+    def _terms(self, events: Events | Lines, bins: Bins) -> dict[str, Any]:
+        if self._checks_counts and can_check(self._normalisation, self._background, self._mu):
+            self._coverage.check(events, self.grid, self._mu, self._mu_grid)
+        return {
+            "blur": self._before,
+            "sensitivity": self.sensitivity,
+            "factors": on_bins(self._factors, bins, self._bins.shape),
+            "background": self._event_background(events, bins) if self._has_background else 0.0,
+            "total_background": self._total_background,
+            "field_of_view": self._field_of_view,
+        }
+
     @property
     def _window(self) -> TOF | None:
         """All the time-of-flight bins as one, which projects to their sum at a fraction of the cost."""
@@ -158,7 +167,10 @@ class Scan:
         return total(self._background, self._bins.shape)
 
     @functools.cached_property
-    def _field_of_view(self) -> Bool[Array, "..."]:
+    def _field_of_view(self) -> Bool[Array, "..."] | None:
+        """`None` for loose crystals, of which only the sensitivity tells what they see."""
+        if isinstance(self._bins, SinogramGeometry) and not self._bins.scanner.has_rings:
+            return None
         return FieldOfView.of(self._bins).mask(self.grid)
 
     @functools.cached_property
@@ -169,11 +181,9 @@ class Scan:
     def _has_background(self) -> bool:
         return is_traced(self._total_background) or bool(self._total_background > 0)
 
-    def _event_background(self, events: Events | Lines, bins: Bins, share: float) -> Any:
-        if not self._has_background:
-            return 0.0
+    def _event_background(self, events: Events | Lines, bins: Bins) -> Any:
         shape, window = self._bins.shape, self._window
-        background = on_bins(self._background, bins, shape) * np.float32(share)
+        background = on_bins(self._background, bins, shape) * np.float32(self._background_share(events))
         if window is None or events.tof_mm is None or events.tof_fwhm_mm is None:
             return background
         # An event without useful timing has a kernel that is flat, and wider than the window. Like its trues,
@@ -195,18 +205,12 @@ class Scan:
     def _background_share(self, events: Events | Lines) -> float:
         """The part of a bin's background that belongs to an event's own time-of-flight bin, or to a mm."""
         if not has_tof(events):
-            if self.tof is not None:
-                raise ValueError("The events have no time of flight. Use a geometry or a scan without it.")
             return 1
-        if events.tof_bin is not None and events.tof != self.tof:
-            raise ValueError("The events' time-of-flight bins are not this scan's. Give it `tof=events.tof`.")
-        if (tof := self._bins.tof or self._window) is not None:
-            return (1 if events.tof is None or events.tof_bin is None else events.tof.bin_mm) / tof.bin_mm
-        if self._has_background:
+        if (tof := self._bins.tof or self._window) is None:
             raise ValueError(
                 "`background` cannot be spread over an unbounded `tof_mm`. Give `tof`, its range."
             )
-        return 1
+        return (1 if events.tof is None or events.tof_bin is None else events.tof.bin_mm) / tof.bin_mm
 
 
 def model(

@@ -43,9 +43,11 @@ def test_frames_hold_the_events_of_their_times(listed, edges_ms, length_ms):
     scan, times_ms = listed
     frames_ms = [edges_ms[:2], (edges_ms[2], edges_ms[2] + length_ms)]
     events, geometry = scan.events(), scan.geometry(**LAYOUT)
+    np.testing.assert_array_equal(events.time_s, times_ms / 1000)
     frames = scan.histograms(geometry, np.divide(frames_ms, 1000))
     for (start, end), frame in zip(frames_ms, frames, strict=True):
         inside = events[(start <= times_ms) & (times_ms < end)]
+        np.testing.assert_array_equal(scan.events((start / 1000, end / 1000)).time_s, inside.time_s)
         bins = bins_of_crystals(geometry, inside.start_crystal, inside.end_crystal)
         for counts, chosen in ((frame.values, inside.is_prompt), (frame.delayed, ~inside.is_prompt)):
             assert (counts.ravel() == np.bincount(bins[chosen & (bins >= 0)], minlength=counts.size)).all()

@@ -8,7 +8,9 @@ from scipy.ndimage import gaussian_filter
 
 import jaxpet as jp
 from jaxpet import listmode
+from jaxpet.geometry import Events
 from jaxpet.physics import terms
+from jaxpet.physics.normalisation import PairSums
 from jaxpet.solvers.result import UnexplainedCountsWarning
 
 KEY = jax.random.key(0)
@@ -114,7 +116,7 @@ def test_simulated_events_are_shuffled_poisson_counts(monkeypatch):
 def test_background_is_shared_between_finer_tof_bins_or_taken_per_mm():
     start, end = (points[0, 7:8] for points in PARALLEL.endpoints())
     scan = listmode.Scan(PARALLEL, FLAT, tof=TOF, background=6.0)
-    assert scan.model(jp.Lines(start, end, TOF, [2])).background == pytest.approx(2)
+    assert scan.terms(jp.Lines(start, end, TOF, [2]))["background"] == pytest.approx(2)
     assert scan.model(jp.Lines(start, end, TOF, tof_mm=[1.0])).background == pytest.approx(6 / 42)
 
 
@@ -133,6 +135,18 @@ def test_lists_of_any_length_share_one_compiled_reconstruction():
         np.testing.assert_allclose(np.tensordot(result.image, scan.sensitivity, 2), lengths, rtol=1e-4)
         assert (result.status == jp.Status.OK).all()
     assert len(traces) == 1
+
+
+def test_the_model_of_a_list_of_a_new_length_compiles_nothing(caplog):
+    geometry = MERGED.with_tof(TOF)
+    scan = listmode.Scan(geometry, SOLID, mu=0.01 * activity(SOLID), background=PairSums.of(geometry))
+    start, end, tof_bin = np.random.default_rng(5).integers(0, [[96], [96], [3]], (3, 400))
+    events = Events(start, end, tof_bin=tof_bin, tof=TOF)
+    scan.model(events)
+    with jax.log_compiles():
+        for some in (events[:301], events[:333].lines(SCANNER)):
+            assert scan.model(some).data_shape == some.counts.shape
+    assert "Compiling" not in caplog.text
 
 
 def test_subsets_follow_the_order_of_the_projector_and_keep_each_events_terms():
