@@ -11,6 +11,7 @@ from jaxpet._module import Module
 from jaxpet._printing import describe
 from jaxpet.diagnostics.convergence_terms import ConvergenceRecorder, ConvergenceTerms, first_iterate
 from jaxpet.models import Model
+from jaxpet.models.padding import padded
 from jaxpet.solvers import Reconstruction, Status, mlem
 from jaxpet.solvers.inputs import checked_counts, checked_start
 from jaxpet.solvers.iterate import nothing
@@ -91,7 +92,8 @@ def check_convergence(
         reference: An ML image, or at least one that fits better than the whole run. By default the result of
             a run 10 times as long, which is most of the cost.
     """
-    counts, start = checked_counts(model, counts), checked_start(model, init)
+    model, counts = padded(model, checked_counts(model, counts))
+    start = checked_start(model, init)
     iterations = whole_number("iterations", iterations)
     given = reference is not None
     if reference is None:

@@ -15,6 +15,7 @@ from jaxpet._checks import as_float, check_nonnegative, check_shape
 from jaxpet._module import Module
 from jaxpet.models import Model
 from jaxpet.models.likelihood import kl_terms
+from jaxpet.models.padding import padded
 from jaxpet.solvers import Iterate, Reconstruction
 from jaxpet.solvers.inputs import checked_counts, working_dtype, zero_invalid
 from jaxpet.solvers.problem import start_image
@@ -78,7 +79,7 @@ class ConvergenceRecorder(Module):
     uncertainty: Float[Array, ""]
 
     def __init__(self, model: Model, counts: ArrayLike, reference: ArrayLike | Reconstruction) -> None:
-        counts = checked_counts(model, counts)
+        model, counts = padded(model, checked_counts(model, counts))
         image = reference.image if isinstance(reference, Reconstruction) else reference
         check_shape("reference", image, model.operator.in_shape)
         check_nonnegative("reference", image, "Pass an ML image, such as the result of a long `mlem` run.")

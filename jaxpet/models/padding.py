@@ -8,6 +8,7 @@ from jaxpet._checks import as_array, is_traced
 from jaxpet._lengths import resized
 from jaxpet.models.base import Model
 from jaxpet.models.listmode import ListModeModel
+from jaxpet.physics.terms import Term
 
 M = TypeVar("M", bound=Model)
 
@@ -19,6 +20,8 @@ def padded(model: M, counts: Any) -> tuple[M, Any]:
     only. Counts of the wrong shape are left for the solver's checks.
     """
     if not isinstance(model, ListModeModel) or is_traced(model, counts):
+        return model, counts
+    if isinstance(model.factors, Term) or isinstance(model.background, Term):
         return model, counts
     operator = model.operator.padded()
     (events,), (length,) = model.operator.out_shape, operator.out_shape

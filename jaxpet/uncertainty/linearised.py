@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import check_nonnegative, check_shape, is_traced
 from jaxpet.models import Model
+from jaxpet.models.padding import padded
 from jaxpet.priors import Prior
 from jaxpet.solvers import Reconstruction, Status, map_estimate
 from jaxpet.solvers.inputs import checked_counts, working_dtype
@@ -51,7 +52,7 @@ def linearised_std(
         >>> result = map_estimate(model, counts, prior)
         >>> linearised_std(model, counts, prior, result, phantom.regions["hot_lesion"])
     """
-    counts = checked_counts(model, counts)
+    model, counts = padded(model, checked_counts(model, counts))
     image = estimate.image if isinstance(estimate, Reconstruction) else estimate
     status = estimate.status if isinstance(estimate, Reconstruction) else jnp.int32(Status.OK)
     if not is_traced(status) and status != Status.OK:

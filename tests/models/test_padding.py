@@ -85,3 +85,15 @@ def test_a_new_length_compiles_nothing():
     assert seen == []
     np.testing.assert_allclose(forward, np.asarray(whole)[:41], rtol=1e-6)
     assert np.vdot(back, IMAGE) == pytest.approx(np.vdot(forward, FACTORS[:41]), rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [jp.mlem, jp.diagnostics.check_convergence])
+def test_a_run_on_a_new_length_compiles_nothing_and_keeps_its_image(run):
+    run(model_of(60), EVENTS.counts, 3)
+    with compilations() as seen:
+        model, counts = model_of(43), EVENTS[:43].counts
+        image = run(model, counts, 3).image
+    assert seen == []
+    unpadded = jax.jit(lambda model, counts: jp.mlem(model, counts, 3).image)(model, counts)
+    np.testing.assert_allclose(image, unpadded, rtol=1e-5, atol=1e-6)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
+from jaxpet.solvers.maximum_entropy import Problem
 from jaxpet.uncertainty import (
     approximate_posterior,
     effective_sample_size,
@@ -19,6 +20,7 @@ from jaxpet.uncertainty import (
     misfit_of_identity,
     sample_posterior,
 )
+from jaxpet.uncertainty.approximate import _Target
 
 KEY = jax.random.key(0)
 # Two bins whose ratio can lie between 1/3 and 3, seen by more voxels than bins; and one dead bin.
@@ -101,6 +103,20 @@ def test_the_effective_size_of_autoregressive_chains():
     chains = [1e4 + scipy.signal.lfilter([1], [1, -rho], noise) for rho in (0, 0.5, 0.9)]
     sizes = effective_sample_size(np.column_stack([*chains, np.ones(len(noise))]))
     np.testing.assert_allclose(sizes / len(noise), [1, 1 / 3, 1 / 19, 1], rtol=0.2)
+
+
+def test_the_samplers_target_rejects_impossible_images_and_ignores_dead_bins():
+    def log_density(counts, position):
+        target = _Target.of(Problem.of(model_of(WEDGE), np.float32(counts), 0.0, None, None), None)
+        return jax.value_and_grad(target.log_density)(np.full(4, position, np.float32))
+
+    value, gradient = log_density([6, 1, 0], 2.0)
+    with_dead_bin = log_density([6, 1, 5], 2.0)
+    assert np.isfinite(value) and value == with_dead_bin[0]
+    np.testing.assert_array_equal(gradient, with_dead_bin[1])
+    # This image underflows to 0, so it cannot have given the counts.
+    assert log_density([6, 1, 0], -200.0)[0] == -np.inf
+    assert np.isnan(log_density([6, 1, 0], np.nan)[0])
 
 
 def test_a_missing_blackjax_names_its_install_command(monkeypatch):
