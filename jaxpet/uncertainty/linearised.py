@@ -38,7 +38,8 @@ def linearised_std(
     """The standard deviation of a region's mean over repeated scans, from one scan's `map_estimate`.
 
     It is `sqrt(sum(counts * g**2))`, where `g` is the derivative of the mean by the counts, and costs one
-    linear solve for each region. Empty voxels add nothing, so it is too low for a region with many of them.
+    linear solve for each region, after a few passes that check the estimate. Empty voxels add nothing, so it
+    is too low for a region with many of them.
     Under tracing, bad input or a failed estimate gives NaN.
 
     Args:
@@ -80,7 +81,8 @@ def _spread(
     counts, weights = counts.astype(dtype), weights.astype(dtype)
 
     def region_mean(counts: Array) -> tuple[Float[Array, ""], Array]:
-        result = map_estimate(model, counts, prior, passes=0, init=image)
+        # This confirms that the image is the maximum, which takes a few passes if it is.
+        result = map_estimate(model, counts, prior, init=image)
         return (weights * result.image).sum() / weights.sum(), result.status
 
     gradient, own_status = jax.grad(region_mean, has_aux=True)(counts)
