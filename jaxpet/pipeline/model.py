@@ -19,7 +19,7 @@ from jaxpet.listmode.coverage import Coverage, GridTooSmallError, can_check
 from jaxpet.models import EmissionModel, ListModeModel
 from jaxpet.physics import Calibration, EnergyWindow, corrections
 from jaxpet.physics.normalisation import check_geometry
-from jaxpet.physics.randoms import randoms_from_delayed
+from jaxpet.physics.randoms import fitted_randoms, tof_shares
 from jaxpet.physics.terms import PerBin, Term, expanded_if_small, plus, times
 from jaxpet.pipeline.scatter import ScatterEstimate, estimate_scatter
 from jaxpet.projectors import projector
@@ -55,7 +55,7 @@ class ScanTerms:
     @property
     def scatter(self) -> PerBin | None:
         """Expected counts, or `None`."""
-        return None if self.scatter_estimate is None else self.scatter_estimate.scatter
+        return None if self.scatter_estimate is None else self.scatter_estimate.term
 
     @property
     def factors(self) -> PerBin:
@@ -196,13 +196,9 @@ def scan_terms(
         terms = dataclasses.replace(terms, attenuation=attenuation)
     if delayed is not None:
         check_geometry(bins)
-        if isinstance(delayed, Events | Lines):
-            delayed = listmode.histogram(delayed, bins.with_tof(None))
-        randoms = randoms_from_delayed(delayed, bins).reshape(
-            *(1,) * (bins.tof is not None), *bins.shape[-3:]
-        )
+        randoms = fitted_randoms(delayed, bins, factors=normalisation)
     elif randoms is not None:
-        randoms = per_bin("randoms", randoms)
+        randoms = per_bin("randoms", randoms, shares=tof_shares(bins))
     others = [] if background is None else [per_bin("background", background)]
     if additive is not None:
         others.append(times(terms.factors, per_bin("additive", additive)))
@@ -219,13 +215,13 @@ def scan_terms(
         return terms
     check_geometry(bins)
     estimate = estimate_scatter(
-        listmode.histogram(prompts, bins) if isinstance(prompts, Events | Lines) else prompts,
+        prompts,
         bins,
         terms.grid,
         mu,
         mu_grid=mu_grid,
-        normalisation=expanded_if_small(normalisation),
-        randoms=expanded_if_small(terms.background),
+        normalisation=normalisation,
+        randoms=terms.background,
         survival=terms.attenuation,
         window=scatter,
         progress=progress,

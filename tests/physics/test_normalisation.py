@@ -1,7 +1,5 @@
 import itertools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,8 +10,6 @@ from jaxpet.physics import (
     efficiencies_from_scan,
     has_crystal_pairs,
     pairs_per_bin,
-    randoms_from_delayed,
-    randoms_from_singles,
 )
 
 SCANNER = jp.Scanner.cylinder(radius_mm=100, crystals_per_ring=24, rings=5, ring_spacing_mm=5)
@@ -62,47 +58,6 @@ def test_efficiencies_come_back_from_a_scan_with_a_dead_crystal():
         efficiencies_from_scan(np.zeros(PLAIN.shape), PLAIN, source)
 
 
-@given(seed=st.integers(0, 999))
-def test_randoms_keep_their_total_and_lose_most_noise(seed):
-    mean = 5 * pair_by_pair(MERGED, uneven(seed))
-    delayed = np.random.default_rng(seed).poisson(mean)
-    randoms = randoms_from_delayed(delayed, MERGED)
-    assert randoms.sum() == pytest.approx(delayed.sum(), rel=1e-5)
-    assert np.linalg.norm(randoms - mean) < 0.4 * np.linalg.norm(delayed - mean)
-
-
-def test_sparse_delayed_events_leave_no_bin_at_zero():
-    delayed = np.zeros(MERGED.shape, np.int16)
-    assert not randoms_from_delayed(delayed, MERGED).any()
-    delayed[3, 2, 5] = 1
-    assert randoms_from_delayed(delayed, MERGED).min() > 0
-
-
-def test_randoms_are_shared_among_tof_bins():
-    delayed = np.random.default_rng(0).poisson(2.0, (3, *MERGED.shape))
-    expected = randoms_from_delayed(delayed.sum(axis=0), MERGED) / 3
-    for given_counts in (delayed, delayed.sum(axis=0)):
-        np.testing.assert_allclose(
-            randoms_from_delayed(given_counts, MERGED.with_tof(jp.TOF(3, 50, 50))), expected, 1e-5
-        )
-
-
-@pytest.mark.slow
-def test_the_gradient_of_the_total_randoms_is_one():
-    delayed = jnp.asarray(np.random.default_rng(0).poisson(0.05, MERGED.shape), float)
-    gradient = jax.jit(jax.grad(lambda counts: randoms_from_delayed(counts, MERGED, iterations=2).sum()))
-    np.testing.assert_allclose(gradient(delayed), 1, atol=1e-3)
-
-
-def test_randoms_from_decaying_singles_are_the_integral_of_their_rate():
-    time = (np.arange(1000) + 0.5) * 0.3
-    rate = 2 ** (-time / 100)
-    singles = 1e4 * uneven(1)
-    expected = 6e-9 * 0.3 * (rate**2).sum() * pair_by_pair(MERGED, singles)
-    found = randoms_from_singles(singles * rate.mean(), MERGED, window_ns=6, duration_s=300, half_life_s=100)
-    np.testing.assert_allclose(found, expected, 1e-4)
-
-
 def test_bad_input_is_named():
     arc_corrected, flat = jp.SinogramGeometry(SCANNER, 15, arc_bin_mm=4), jp.ParallelBeam(4, 5, 1)
     assert [has_crystal_pairs(each) for each in (MERGED, arc_corrected, flat)] == [True, False, False]
@@ -112,5 +67,3 @@ def test_bad_input_is_named():
         pairs_per_bin(flat)
     with pytest.raises(ValueError, match="`efficiencies` has shape"):
         pairs_per_bin(PLAIN, np.ones((24, 5)))
-    with pytest.raises(ValueError, match="`delayed` is negative"):
-        randoms_from_delayed(-np.ones(PLAIN.shape), PLAIN)

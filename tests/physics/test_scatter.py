@@ -9,9 +9,12 @@ from scipy.ndimage import map_coordinates
 from scipy.stats import norm
 
 import jaxpet as jp
+from jaxpet.geometry import Events
 from jaxpet.physics import EnergyWindow, fit_tails, scatter_tails, simulate_scatter
 from jaxpet.physics.scatter.compton import angular_density, attenuation_gain
-from jaxpet.physics.scatter.simulation import STIR_SCALE
+from jaxpet.physics.scatter.simulation import STIR_SCALE, scatter_table
+from jaxpet.physics.scatter.term import Scatter
+from jaxpet.physics.terms import on_events
 
 # Its crystals and rings are those of the coarse scanner, and so are the ends of the even radial bins.
 SCANNER = jp.Scanner.cylinder(radius_mm=300, crystals_per_ring=64, rings=2, ring_spacing_mm=120)
@@ -85,6 +88,41 @@ def test_one_scatterer_matches_quadrature_with_and_without_tof():
     plain = simulate_scatter(activity, mu, GRID, GEOMETRY)[:, ::5, ::4].ravel()
     assert np.linalg.norm(timed - expected) < 0.01 * np.linalg.norm(expected)
     assert np.linalg.norm(plain - expected.sum(axis=0)) < 0.01 * np.linalg.norm(plain)
+
+
+@pytest.mark.slow
+def test_narrow_tof_bins_add_up_to_wide_ones_in_views_and_in_events():
+    activity, mu, _ = one_scatterer()
+    narrow = GEOMETRY.with_tof(jp.TOF(12 * 8, TOF.bin_mm / 8, TOF.fwhm_mm))
+    term = Scatter(scatter_table(activity, mu, GRID, narrow, None, GRID), narrow)
+    values, wide = np.asarray(term), simulate_scatter(activity, mu, GRID, GEOMETRY.with_tof(TOF))
+    assert len(term.table.pairs) < 48
+    assert np.linalg.norm(values.reshape(12, 8, *GEOMETRY.shape).sum(axis=1) - wide) < 0.01 * np.linalg.norm(
+        wide
+    )
+    bins = np.append(np.random.default_rng(0).integers(values.size, size=70_000), -1)
+    expected = np.append(values, 0)[bins]
+    np.testing.assert_allclose(term.on_bins(bins, narrow.shape), expected, 1e-4, 1e-6 * values.max())
+
+
+@pytest.mark.slow
+def test_a_pairs_scatter_does_not_depend_on_how_crystals_are_listed():
+    activity, mu, _ = one_scatterer()
+    random, positions = np.random.default_rng(0), SCANNER.crystals_mm()
+    start, end, tof_bin = random.integers([[128], [128], [12]], size=(3, 500))
+    turned = np.append(np.arange(64), 64 + np.roll(np.arange(64), 3)).reshape(2, 64)
+    found = []
+    for order in (np.arange(128).reshape(2, 64), turned, random.permutation(128)):
+        geometry = jp.SinogramGeometry.of_all_pairs(
+            jp.Scanner.from_crystals(positions.reshape(-1, 3)[order]), TOF
+        )
+        term, number = (
+            Scatter(scatter_table(activity, mu, GRID, geometry, None, GRID), geometry),
+            order.argsort(None),
+        )
+        events = Events(number[start], number[end], tof_bin=tof_bin, tof=TOF)
+        found += [term.on_events(events, geometry), on_events(term.expanded(), events, geometry)]
+    np.testing.assert_allclose(found, [found[0]] * 6, 1e-3, 1e-4 * found[0].max())
 
 
 def test_scatter_matches_stir_with_no_fitted_scale(reference_data):

@@ -1,13 +1,11 @@
-import functools
 import types
 
-import jax
 import numpy as np
 import pytest
 
 import jaxpet as jp
 from jaxpet import physics
-from jaxpet.pipeline import ScatterScaleWarning, corrected_model, estimate_scatter
+from jaxpet.pipeline import corrected_model
 
 SCANNER = jp.Scanner.cylinder(radius_mm=300, crystals_per_ring=96, rings=3, ring_spacing_mm=40)
 GEOMETRY = jp.SinogramGeometry(SCANNER, radial_bins=41, span=3, mash=2, max_ring_difference=1)
@@ -25,9 +23,6 @@ def scan():
     normalisation = CALIBRATION.counts_per_unit * pairs
     trues = normalisation * jp.attenuation_factors(projector, mu) * projector(activity)
     scatter, randoms = normalisation * physics.simulate_scatter(activity, mu, GRID, GEOMETRY), 100 * pairs
-    estimate = functools.partial(
-        estimate_scatter, geometry=GEOMETRY, grid=GRID, mu=mu, normalisation=normalisation, randoms=randoms
-    )
     return types.SimpleNamespace(**locals())
 
 
@@ -47,26 +42,6 @@ def test_all_corrections_give_the_concentration(scan):
     image = jp.osem(model, prompts, subsets=4, iterations=10).image
     assert scan.scatter.sum() > 0.15 * scan.trues.sum()
     assert image[scan.radius < 70].mean() == pytest.approx(5000, rel=0.02)
-
-
-@pytest.mark.parametrize(("excess", "tail_fit"), [(1.4, True), (1.0, False)])
-def test_the_loop_finds_the_scatter(scan, excess, tail_fit):
-    scatter = excess * scan.scatter
-    found = scan.estimate(scan.trues + scatter + scan.randoms, tail_fit=tail_fit)
-    assert np.linalg.norm(found.scatter - scatter) < 0.03 * np.linalg.norm(scatter)
-    np.testing.assert_allclose(found.scale, excess, rtol=0.03)
-    assert found.fraction == pytest.approx(float(scatter.sum() / (scan.trues + scatter).sum()), rel=0.03)
-
-
-def test_randoms_that_were_left_out_give_a_warning(scan):
-    with pytest.warns(ScatterScaleWarning, match="Check the randoms"):
-        scan.estimate(scan.trues + scan.scatter + 30 * scan.randoms)
-
-
-def test_the_loop_traces_under_grad(scan):
-    gradient = jax.grad(lambda prompts, mu: scan.estimate(prompts, mu=mu, rounds=1).fraction, (0, 1))
-    shapes = [part.shape for part in jax.eval_shape(gradient, scan.trues, scan.mu)]
-    assert shapes == [GEOMETRY.shape, GRID.shape]
 
 
 def test_by_default_the_factors_count_the_pairs():

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import is_traced
+from jaxpet.geometry import Scanner
 from jaxpet.geometry.tof import FWHM_PER_SIGMA
 
 _PEAK_KEV = 511.0
@@ -36,6 +37,13 @@ class EnergyWindow(eqx.Module):
             raise ValueError(f"The window from {low} to {high} keV must hold 511 keV. Give both ends in keV.")
         if not is_traced(resolution) and not 0 < np.asarray(resolution) < 1:
             raise ValueError(f"`resolution` is {resolution}. Give a share between 0 and 1: 0.145 for 14.5%.")
+
+    @classmethod
+    def of(cls, scanner: Scanner) -> "EnergyWindow":
+        """The window and the resolution that a scanner states, with the defaults for what it does not."""
+        usual = cls()
+        low, high = scanner.energy_window_kev or (usual.low_kev, usual.high_kev)
+        return cls(low, high, scanner.energy_resolution or usual.resolution)
 
     def accepted(self, cosine: Float[Array, "..."]) -> Float[Array, "..."]:
         """The share that is accepted of the photons that scattered through an angle with this cosine."""

@@ -53,7 +53,7 @@ def simulate_scatter(
         mu: Attenuation at 511 keV in 1/mm.
         grid: The grid of `activity`.
         geometry: Any sinogram of a scanner that is roughly a cylinder.
-        window: The scanner's energy window and resolution. By default `EnergyWindow()`.
+        window: The energy window and resolution. By default `EnergyWindow.of(geometry.scanner)`.
         mu_grid: The grid of `mu`. By default `grid`.
         detail: Multiplies the density of detectors and scatter points along each axis. Time grows as about
             its seventh power.
@@ -79,7 +79,9 @@ def scatter_table(
         raise TypeError(
             f"`window` is a {type(window).__name__}. Use `EnergyWindow(low_kev, high_kev, resolution)`."
         )
-    operands = jax.tree.map(lambda value: jnp.asarray(value, activity.dtype), window or EnergyWindow())
+    operands = jax.tree.map(
+        lambda value: jnp.asarray(value, activity.dtype), window or EnergyWindow.of(geometry.scanner)
+    )
     plan = _plan(geometry, mu_grid, positive_number("detail", detail), activity.dtype)
     return _simulate(activity, mu, grid, mu_grid, plan, operands)
 
@@ -138,8 +140,8 @@ def point_grid(mu_grid: ImageGrid, coarse: Scanner, detail: float = 1.0) -> Imag
 class _Plan(NamedTuple):
     """What depends on the geometry alone.
 
-    `columns` numbers the `(y, x)` of `points` within the bore. `gaps` are the numbers of crystals from the start
-    of a pair to its end that are simulated: up to half the ring, since the others are those pairs reversed.
+    `columns` numbers the `(y, x)` of `points` within the bore. `gaps` are the numbers of crystals from the
+    start of a pair to its end that are simulated: up to half the ring, since the others are those reversed.
     """
 
     layout: Layout

@@ -42,8 +42,8 @@ class ScatterTable(Module):
     cylinder: Scanner = eqx.field(static=True)
     tof: TOF | None = eqx.field(static=True)
 
-    def scaled(self, by_rings: Float[Array, "start_ring end_ring"]) -> Self:
-        return dataclasses.replace(self, pairs=self.pairs * by_rings[None, None, None])
+    def scaled(self, by_rings: Float[Array, "*start_and_end_ring"]) -> Self:
+        return dataclasses.replace(self, pairs=self.pairs * jnp.array(by_rings, self.pairs.dtype, ndmin=5))
 
     def without_tof(self) -> Self:
         """The sum of the time-of-flight bins."""
@@ -51,6 +51,7 @@ class ScatterTable(Module):
         pairs = jnp.tensordot(weights, self.pairs, 1, precision=_EXACT)
         return dataclasses.replace(self, pairs=pairs[None], tof=None)
 
+    @eqx.filter_jit
     def on_lines(self, ends: Ends, tof_bin: Int[Array, " line"] | None = None) -> Float[Array, " line"]:
         """The scatter of each line in a list; with time of flight, in its own bin."""
         nodes, crystals, _, rings, _ = self.pairs.shape

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpet._arithmetic import ratio
 from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced, positive_number
@@ -20,6 +20,7 @@ from jaxpet.projectors import projector
 _BODY_MU = 1.5e-3
 # Planes whose tails hold fewer scattered counts than about this take the scale of the whole scan.
 _PRIOR_COUNTS = 100.0
+POOLED_MM = 40.0
 
 
 def scatter_tails(
@@ -54,7 +55,7 @@ def fit_tails(
     tails: ArrayLike,
     *,
     randoms: ArrayLike = 0.0,
-    smooth_mm: float = 40.0,
+    smooth_mm: float = POOLED_MM,
 ) -> Float[Array, " plane"]:
     """The factor for each plane that makes `scatter` add up to `prompts - randoms` in the tails.
 
@@ -80,8 +81,10 @@ def fit_tails(
             "Keep more radial bins, or do without the tail fit."
         )
     middles, plane = np.unique(np.mean(geometry.axial_endpoints(), axis=0).round(3), return_inverse=True)
-    distance = (middles[:, None] - middles) * FWHM_PER_SIGMA / positive_number("smooth_mm", smooth_mm)
-    return _pooled_ratio(measured, simulated, plane, np.exp(-0.5 * distance**2))
+    overall, profile = pooled_ratio(
+        measured, simulated, plane, middles, positive_number("smooth_mm", smooth_mm)
+    )
+    return overall * profile[plane]
 
 
 @eqx.filter_jit
@@ -97,10 +100,19 @@ def _plane_sums(
 
 
 @jax.jit
-def _pooled_ratio(measured: Array, simulated: Array, plane: Array, kernel: Array) -> Float[Array, " plane"]:
+def pooled_ratio(
+    measured: Float[Array, " part"],
+    simulated: Float[Array, " part"],
+    level: Int[Array, " part"],
+    level_z_mm: Float[Array, " level"],
+    smooth_mm: float,
+) -> tuple[Float[Array, ""], Float[Array, " level"]]:
+    """The ratio of the two totals, and how many times larger the ratio is near each level along z."""
+    distance = (level_z_mm[:, None] - level_z_mm[None]) * (FWHM_PER_SIGMA / smooth_mm)
+    kernel = jnp.exp(-0.5 * distance**2).astype(measured.dtype)
     overall = jnp.maximum(ratio(measured.sum(), simulated.sum(), 1), 0)
     top, bottom = (
-        (kernel.astype(sums.dtype) * jax.ops.segment_sum(sums, plane, len(kernel))[None]).sum(axis=1)
+        (kernel * jax.ops.segment_sum(sums, level, len(kernel))[None]).sum(axis=1)
         for sums in (measured, simulated)
     )
-    return overall * jnp.maximum((top + _PRIOR_COUNTS) / (overall * bottom + _PRIOR_COUNTS), 0)[plane]
+    return overall, jnp.maximum((top + _PRIOR_COUNTS) / (overall * bottom + _PRIOR_COUNTS), 0)

@@ -3,12 +3,17 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxpet._checks import is_traced
 from jaxpet.geometry import SinogramGeometry
+from jaxpet.geometry.bins import Bins, chunks
 from jaxpet.physics.scatter.ends import CrystalEnds, StackedEnds, bin_ends
 from jaxpet.physics.scatter.table import ScatterTable
-from jaxpet.physics.terms import Term
+from jaxpet.physics.terms import Shape, Term
+
+_EVENTS_AT_ONCE = 2**16
 
 
 class Scatter(Term):
@@ -16,16 +21,15 @@ class Scatter(Term):
 
     table: ScatterTable
     ends: StackedEnds | CrystalEnds
-    bins: tuple[int, ...] = eqx.field(static=True)
+    bins: Shape = eqx.field(static=True)
 
     def __init__(self, table: ScatterTable, geometry: SinogramGeometry) -> None:
         self.table, self.ends, self.bins = table, bin_ends(geometry), geometry.shape
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.bins
 
-    @eqx.filter_jit
     def on_views(self, views: Int[Array, " view"]) -> Float[Array, "..."]:
         ends, (*tof, planes, _, radial) = self.ends, self.bins
         shape = (*tof, planes, len(views), radial)
@@ -38,3 +42,18 @@ class Scatter(Term):
             return self.table.on_lines(lines, jnp.full_like(plane, tof_bin))
 
         return jax.lax.map(in_tof_bin, jnp.arange(tof[0] if tof else 1)).reshape(shape)
+
+    def on_bins(self, bins: Bins, shape: Shape) -> Float[ArrayLike, " event"]:
+        xp, found = jnp if is_traced(self) else np, []
+        for part in chunks(max(1, len(bins)), _EVENTS_AT_ONCE):
+            some = bins[part]
+            padded = np.pad(np.maximum(some, 0), (0, _EVENTS_AT_ONCE - len(some)))
+            index = jax.device_put(np.array(np.unravel_index(padded, (1, *shape)[-4:]), np.int32))
+            found.append(xp.where(some >= 0, xp.asarray(_at_index(self, index))[: len(some)], 0))
+        return xp.concatenate(found)
+
+
+@eqx.filter_jit
+def _at_index(scatter: Scatter, index: Int[Array, "4 event"]) -> Float[Array, " event"]:
+    tof_bin, plane, view, radial = index
+    return scatter.table.on_lines(scatter.ends.at(plane, view, radial), tof_bin)
