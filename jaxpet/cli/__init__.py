@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ def _add_command(settings: type) -> None:
         try:
             importlib.import_module(f"{__name__}.{name}").run(settings(**given))
         except (ValueError, OSError, MemoryError, JaxRuntimeError) as error:
-            typer.echo(f"Error: {error}", err=True)
+            typer.echo(f"Error: {_with_options(str(error) or 'There is not enough memory.')}", err=True)
             sys.exit(1)
 
 
@@ -49,4 +50,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    typer.echo(f"Warning: {message}", err=True)
+    typer.echo(f"Warning: {_with_options(str(message))}", err=True)
+
+
+def _with_options(message: str) -> str:
+    """The library's message, with an option in place of each `keyword=` or `keyword=value` that has one."""
+
+    def option(match: re.Match[str]) -> str:
+        name, value = match[1], match[2] or ""
+        if name not in options.Reconstruct.__annotations__:
+            return match[0]
+        flag = ("--no-" if value == "False" else "--") + name.replace("_", "-")
+        return flag if value in ("", "True", "False") else f"`{flag} {value}`"
+
+    message = re.sub(r"`[^`]+` \((--[\w-]+)(?: on the command line)?\)", r"\1", message)
+    return re.sub(r"`(\w+)(?:=([^`]*))?`", option, message)

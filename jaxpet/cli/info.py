@@ -1,15 +1,19 @@
 """`jaxpet info`: what a file holds."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import typer
 
 from jaxpet import io
 from jaxpet.cli.options import Info
-from jaxpet.geometry import TOF, ImageGrid, ParallelBeam, Scanner
-from jaxpet.io.contents import Geometry
+from jaxpet.geometry import ImageGrid
 from jaxpet.io.files import contents_of, format_of
+from jaxpet.io.summary import (
+    describe_acquisition,
+    describe_geometry,
+    describe_grid,
+    describe_scanner,
+    describe_tof,
+)
 
 
 def run(options: Info) -> None:
@@ -35,10 +39,10 @@ def run(options: Info) -> None:
 def _show_listmode(scan: io.ListMode, layout_only: bool) -> None:
     crystals = scan.scanner.crystals_per_ring
     loose = f"{scan.scanner.name or 'unnamed'}: {crystals:,} crystals that do not form identical rings"
-    show({"scanner": _describe_scanner(scan.scanner) if scan.has_rings else loose})
-    show(_describe_tof(scan.tof) | {"position": scan.position or "not stated"})
+    show({"scanner": describe_scanner(scan.scanner) if scan.has_rings else loose})
+    show(describe_tof(scan.tof) | {"position": scan.position or "not stated"})
     if not layout_only:
-        totals = scan.totals(progress=True)
+        totals = scan.totals()
         show({"events": f"{totals.prompts:,} prompts, {totals.delayed:,} delayed"})
         show(describe_acquisition(totals.acquisition))
 
@@ -51,60 +55,3 @@ def _summary(values: np.ndarray) -> str:
 def show(rows: dict[str, str]) -> None:
     for name, text in rows.items():
         typer.echo(f"{name:<9} {text}")
-
-
-def describe_grid(grid: ImageGrid) -> str:
-    return (
-        f"{_joined(grid.shape)} ({', '.join('zyx'[-grid.ndim :])}) voxels of {_joined(grid.voxel_mm)} mm, "
-        f"centred at ({_joined(grid.center_mm, ', ')}) mm"
-    )
-
-
-def describe_geometry(geometry: Geometry) -> dict[str, str]:
-    axes = ["tof"] * (geometry.tof is not None) + ["plane", "view", "radial"]
-    if isinstance(geometry, ParallelBeam):
-        axes.remove("plane")
-        rows = {"lines": f"parallel, {geometry.bin_mm:g} mm apart"}
-    else:
-        scanner, segments, arc_bin_mm = geometry.scanner, geometry.segments, geometry.arc_bin_mm
-        rows = {
-            "scanner": _describe_scanner(scanner),
-            "segments": f"{len(segments)}, with ring differences {segments[0].min_difference} to "
-            f"{segments[-1].max_difference}",
-            "lines": f"view mashing {geometry.mash}, view offset {scanner.view_offset_deg:g} degrees, "
-            + (f"arc-corrected to {arc_bin_mm:g} mm" if arc_bin_mm else "not arc-corrected"),
-        }
-    rows["field"] = f"{2 * geometry.fov_radius_mm:.0f} mm wide"
-    return {
-        "sinogram": f"{_joined(geometry.shape)} ({', '.join(axes)}) bins",
-        **rows,
-        **_describe_tof(geometry.tof),
-    }
-
-
-def describe_acquisition(scan: io.Acquisition) -> dict[str, str]:
-    start, window = scan.start_s or 0, scan.energy_window_kev
-    rows = {
-        "time": scan.duration_s and f"from {start:g} to {start + scan.duration_s:g} s",
-        "half-life": scan.half_life_s and f"{scan.half_life_s:g} s",
-        "energy": window and f"from {window[0]:g} to {window[1]:g} keV",
-    }
-    return {name: text for name, text in rows.items() if text}
-
-
-def _describe_scanner(scanner: Scanner) -> str:
-    return (
-        f"{scanner.name or 'unnamed'}: {scanner.rings} x {scanner.crystals_per_ring} crystals on a "
-        f"{'cylinder' if scanner.is_cylinder else 'polygon'} of radius {scanner.radius_mm:g} mm, "
-        f"rings from {scanner.ring_z_mm[0] + 0:g} to {scanner.ring_z_mm[-1]:g} mm"
-    )
-
-
-def _describe_tof(tof: TOF | None) -> dict[str, str]:
-    if tof is None:
-        return {}
-    return {"tof": f"{tof.bins} bins of {tof.bin_mm:.4g} mm, resolution {tof.fwhm_mm:.4g} mm FWHM"}
-
-
-def _joined(numbers: Sequence[float], separator: str = " x ") -> str:
-    return separator.join(f"{number:g}" for number in numbers)

@@ -60,7 +60,7 @@ class Reconstruct:
 
     \b
     The expected counts are
-        calibration * crystal pairs * attenuation * factors / divide-by * (projection + additive)
+        calibration * (norm or crystal pairs) * attenuation * factors / divide-by * (projection + additive)
             + randoms + scatter + background
 
     A TERM is a sinogram or one number, and its option may be repeated. For Z,Y,X one number stands for all
@@ -77,16 +77,25 @@ class Reconstruct:
     preview: Annotated[
         Path | None, _option("FILE", "Its picture. By default the image's name with .png.")
     ] = None
+    save_randoms: Annotated[Path | None, _option("FILE", "Save the fitted randoms, as a .hs sinogram.")] = (
+        None
+    )
+    save_scatter: Annotated[Path | None, _option("FILE", "Save the scatter estimate likewise.")] = None
     overwrite: Overwrite = False
 
     frame_s: Annotated[str | None, _option("START,END", "List mode: the seconds of the scan to use.")] = None
+    list_mode: Annotated[
+        bool | None, _switch("List mode: use the events, or a histogram. By default whichever is cheaper.")
+    ] = None
     span: Annotated[int | None, _option("N", "List mode: ring differences in a segment.", min=1)] = None
     mash: Annotated[int | None, _option("N", "List mode: neighbouring views that are merged.", min=1)] = None
     template: Annotated[Path | None, _option("SINOGRAM", "List mode: histogram into this header's bins.")] = (
         None
     )
 
-    attenuation: Annotated[Path | None, _option("IMAGE", "An attenuation map or a CT, on any grid.")] = None
+    attenuation: Annotated[
+        list[Path] | None, _option("IMAGE", "A map or a CT, on any grid. Maps add up.")
+    ] = None
     attenuation_unit: Annotated[
         Literal["1/cm", "1/mm", "HU"] | None,
         _option("1/cm|1/mm|HU", "Its unit. DICOM states it, and Interfile is in 1/cm.", case_sensitive=False),
@@ -99,13 +108,14 @@ class Reconstruct:
         _option("PLACE", "The scanner's centre in NIfTI or DICOM: scanner, stir, middle or Z,Y,X."),
     ] = None
 
+    norm: Annotated[Path | None, _option("SINOGRAM", "Each bin's efficiency, crystal pairs included.")] = None
     crystal_pairs: Annotated[
-        bool | None, _switch("Weigh bins by their crystal pairs. On unless a sinogram of factors is given.")
+        bool | None, _switch("Weigh bins by their crystal pairs. On unless --norm holds them.")
     ] = None
     efficiencies: Annotated[
         Path | None, _option("FILE", "One for each (ring, crystal), as a .npy array.")
     ] = None
-    factors: Annotated[list[str] | None, _option("TERM", "The bins' efficiencies, or other factors.")] = None
+    factors: Annotated[list[str] | None, _option("TERM", "Any further factor of each bin.")] = None
     divide_by: Annotated[list[str] | None, _option("TERM", "Inverse factors, like STIR's normalisation.")] = (
         None
     )
@@ -144,9 +154,14 @@ class Reconstruct:
     like: Annotated[Path | None, _option("IMAGE", "Use this image's grid.")] = None
 
     algorithm: Annotated[Algorithm, typer.Option(case_sensitive=False, help="The method.")] = Algorithm.OSEM
-    subsets: Annotated[int | None, _option("N", "For osem. By default up to 21.", min=1)] = None
+    subsets: Annotated[
+        int | None, _option("N", "For osem. By default from the views and the counts.", min=1)
+    ] = None
     iterations: Annotated[
-        int | None, _option("N", "Passes over the data. By default 40 updates, or 10 passes for map.", min=1)
+        int | None,
+        _option(
+            "N", "Passes over the data. By default about 40 updates; map runs until it converges.", min=1
+        ),
     ] = None
     beta: Annotated[float | None, _option("WEIGHT", "For map: more is smoother. By default 0.01.", min=0)] = (
         None
@@ -158,10 +173,3 @@ class Reconstruct:
         int | None, _option("N", "Passes between checkpoints. By default a billion bins' worth.", min=1)
     ] = None
     smooth_mm: Annotated[str | None, _option("Z,Y,X", "FWHM of a Gaussian filter on the result.")] = None
-
-    def refuse(self, reason: str, *names: str) -> None:
-        """Raise if any of these options was given, rather than ignore it."""
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and value is not False and value != []:
-                raise ValueError(f"--{name.replace('_', '-')} {reason}.")

@@ -11,6 +11,7 @@ from jaxpet.geometry import ImageGrid, ParallelBeam, Scanner
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.geometry.sinogram import Geometry
 from jaxpet.operators import LinearOperator
+from jaxpet.operators.frozen import Table, freeze, thaw
 from jaxpet.operators.image import ImageOperator
 from jaxpet.physics.resolution import GaussianBlur
 
@@ -21,10 +22,10 @@ _SAME_SPACING = 0.99
 class SliceMeans(ImageOperator):
     """Replaces each slice by a weighted mean of the slices."""
 
-    weights: Float[Array, "slice slice"]
+    weights: Table
 
     def apply(self, x: Float[Array, "z y x"]) -> Float[Array, "z y x"]:
-        return jnp.tensordot(self.weights.astype(x.dtype), x, 1, precision="highest")
+        return jnp.tensordot(thaw(self.weights).astype(x.dtype), x, 1, precision="highest")
 
 
 def image_response(
@@ -53,7 +54,7 @@ def image_response(
         weights = jax.vmap(along_z)(weights[..., None, None])[..., 0, 0]
     weights = weights * in_view[None]
     totals = weights.sum(axis=1, keepdims=True)
-    means = SliceMeans(grid, weights / jnp.where(totals > 0, totals, 1))
+    means = SliceMeans(grid, freeze(weights / jnp.where(totals > 0, totals, 1)))
     if blur is None:
         return means
     with jax.ensure_compile_time_eval():

@@ -9,7 +9,6 @@ import pytest
 
 import jaxpet as jp
 from jaxpet import pipeline
-from jaxpet.cli import terms
 
 SCANNER = jp.Scanner.cylinder(radius_mm=150.0, crystals_per_ring=48, rings=3, ring_spacing_mm=20.0)
 GEOMETRY = jp.SinogramGeometry(SCANNER, 21)
@@ -65,6 +64,36 @@ def test_a_phantom_comes_back_with_its_activity_and_in_its_place(jaxpet, scan):
     np.testing.assert_allclose(nibabel.affines.apply_affine(file.affine, hottest), (30, 20, 10), atol=5)
 
 
+def test_one_call_in_python_gives_the_image_of_the_command(jaxpet, scan, no_picture):
+    options = (
+        "--attenuation mu.hv --norm efficiency.hs --background randoms.hs --like truth.hv --smooth-mm 12"
+    )
+    jaxpet("reconstruct", "prompts.hs", *options.split())
+    image = pipeline.reconstruct(
+        "prompts.hs",
+        attenuation="mu.hv",
+        norm="efficiency.hs",
+        background="randoms.hs",
+        like="truth.hv",
+        smooth_mm=12,
+    ).image
+    np.testing.assert_array_equal(image.values, jp.io.read_image("reconstruction.nii.gz").values)
+
+
+@pytest.mark.slow
+def test_maximum_entropy_fits_a_sparse_2d_scan_and_only_the_picture_is_smoothed(jaxpet, tmp_path):
+    geometry, grid = jp.ParallelBeam(8, 9, 2.0), jp.ImageGrid((9, 9), 2.0)
+    model = jp.EmissionModel(jp.projector(geometry, grid), background=0.1)
+    counts = model.sample(jax.random.key(0), np.pad(np.ones((3, 3)), 3))
+    jp.io.write_sinogram("a.hs", counts, geometry)
+    options = "--algorithm MaxEnt --background 0.1 --shape 9 --voxel-mm 2 --preview a.svg"
+    assert "maximum entropy" in jaxpet("reconstruct", "a.hs", *options.split())
+    image = jp.io.read_image("reconstruction.nii.gz").values
+    np.testing.assert_allclose(image, jp.maxent(model, counts).image, atol=1e-3)
+    assert image[3:6, 3:6].sum() > image.sum() / 2
+    assert "Few counts: smoothed by" in (tmp_path / "a.svg").read_text()
+
+
 def test_the_options_build_the_model_that_the_help_states(jaxpet, scan, tmp_path, no_picture):
     options = (
         "-o out.hv --like truth.hv --attenuation stir.nii --attenuation-unit 1/cm --origin stir "
@@ -99,55 +128,6 @@ def test_map_is_smoother_than_osem_whatever_the_scale_of_the_factors(jaxpet, sca
     np.testing.assert_allclose(1024 * middle("--algorithm map --beta 0.02 --factors 1024"), smooth, rtol=1e-2)
 
 
-def test_the_scatter_estimate_joins_the_background(jaxpet, scan, monkeypatch, no_picture):
-    calls = []
-
-    def estimate(prompts, geometry, grid, mu, **terms):
-        calls.append(terms)
-        return pipeline.ScatterEstimate(jp.io.read("randoms.hs").values - 3, np.ones(9), 0.25)
-
-    monkeypatch.setattr(pipeline, "estimate_scatter", estimate)
-    common = ["prompts.hs", "--like", "truth.hv", "--attenuation", "mu.hv", "--factors", "efficiency.hs"]
-    scatter = ["--scatter", "--energy-window-kev", "425,650", "--background", 3]
-    assert "scatter   25.0%" in jaxpet("reconstruct", *common, *scatter, "-o", "a.hv")
-    jaxpet("reconstruct", *common, "--background", "randoms.hs", "-o", "b.hv")
-    np.testing.assert_allclose(jp.io.read("a.hv").values, jp.io.read("b.hv").values, atol=1e-2)
-    np.testing.assert_array_equal(calls[0]["normalisation"], jp.io.read("efficiency.hs").values)
-    assert (calls[0]["randoms"], calls[0]["window"].low_kev) == (3, 425)
-
-
-@pytest.mark.parametrize(
-    ("is_measured", "options", "advice"),
-    [
-        (True, [], None),
-        (False, [], "Give --no-crystal-pairs"),
-        (True, ["--factors", "one.hs"], "Give --crystal-pairs"),
-    ],
-)
-def test_counts_that_contradict_the_default_for_crystal_pairs_are_reported(
-    jaxpet, monkeypatch, is_measured, options, advice
-):
-    def stop(self, model, *_):
-        raise ValueError(f"factors up to {model.factors.max():g}")
-
-    monkeypatch.setattr("jaxpet.cli.methods.Method.solve", stop)
-    geometry = jp.SinogramGeometry(SCANNER, 21, span=3, max_ring_difference=1)
-    pairs = np.broadcast_to(np.reshape([1, 2, 1, 2, 1], (5, 1, 1)), geometry.shape)
-    jp.io.write_sinogram("a.hs", pairs**is_measured, geometry)
-    jp.io.write_sinogram("one.hs", pairs**0, geometry)
-    printed = jaxpet("reconstruct", "a.hs", *options, status=1)
-    assert f"factors up to {1 if options else 2}" in printed
-    assert advice in printed if advice else "Warning" not in printed
-
-
-def test_a_sparse_2d_scan_is_smoothed_in_the_picture_but_not_in_the_file(jaxpet, tmp_path, quick_maxent):
-    geometry = jp.ParallelBeam(4, 9, 2.0)
-    jp.io.write_sinogram("a.hs", np.ones(geometry.shape), geometry)
-    jaxpet("reconstruct", "a.hs", "--algorithm", "MaxEnt", "--preview", "a.svg")
-    np.testing.assert_array_equal(jp.io.read_image("reconstruction.nii.gz").values, quick_maxent[0].image)
-    assert "Few counts: smoothed by" in (tmp_path / "a.svg").read_text()
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -157,7 +137,7 @@ def test_a_sparse_2d_scan_is_smoothed_in_the_picture_but_not_in_the_file(jaxpet,
         ("--preview out.txt", "no picture format"),
         ("--subsets 25", "exceeds the 24 views"),
         ("--algorithm mlem --subsets 2", "--subsets is for osem"),
-        ("--algorithm maxent --iterations 2", "Leave --iterations out"),
+        ("--algorithm maxent --iterations 2", "--iterations is for"),
         ("--shape 3,4", "Give one positive whole number, or 3 as Z,Y,X"),
         ("--voxel-mm 2,5", "--voxel-mm is '2,5'"),
         ("--voxel-mm nan", "--voxel-mm is 'nan'"),
@@ -175,7 +155,7 @@ def test_a_sparse_2d_scan_is_smoothed_in_the_picture_but_not_in_the_file(jaxpet,
         ("--attenuation stir.nii --attenuation-unit 1/cm", "stir if STIR wrote the file"),
         ("--like stir.nii", "stir if STIR wrote the file"),
         ("--like stir.nii --origin 0", "--origin is '0'"),
-        ("--attenuation stir.nii --attenuation-unit 1/cm --origin 40,0,200", "lies beside the middle"),
+        ("--attenuation stir.nii --attenuation-unit 1/cm --origin 40,0,200", "attenuation map lacks"),
         ("--like mu.nii --origin stir", "--origin is for DICOM"),
         ("--scatter", "--scatter needs a map"),
         ("--scatter --attenuation mu.hv", "Give it with --energy-window-kev"),
@@ -185,13 +165,18 @@ def test_a_sparse_2d_scan_is_smoothed_in_the_picture_but_not_in_the_file(jaxpet,
         ("--delay-s 0", "is for --calibration"),
         ("--frame-s 0,1", "is for list mode"),
         ("--randoms", "has none"),
+        ("--list-mode", "is for list mode"),
+        ("--norm efficiency.hs --crystal-pairs", "would repeat what --norm holds"),
+        ("--save-randoms r.hs", "has none"),
+        ("--save-scatter s.hs", "is for --scatter"),
+        ("--save-randoms r.nii", "End its name with .hs"),
+        ("--shape a", "--shape is 'a'"),
         ("--beta 1", "--beta is for map"),
         ("--efficiencies mu.hv", "not a whole .npy array"),
     ],
 )
 def test_a_bad_option_stops_the_run_before_it_starts(jaxpet, scan, tmp_path, monkeypatch, options, cause):
-    for solver in ("osem", "streamed_osem", "mlem", "maxent", "map_estimate"):
-        monkeypatch.delattr(jp.solvers, solver)
+    monkeypatch.delattr("jaxpet.pipeline.reconstruction.solve")
     message = jaxpet("reconstruct", "prompts.hs", *options.split(), status=1)
     assert message.startswith("Error: ") and message.count("\n") == 1 and cause in message
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == scan
@@ -219,7 +204,7 @@ def test_factors_of_the_same_shape_but_other_lines_are_refused(jaxpet, scan):
 def test_a_map_that_misses_part_of_the_image_is_refused(jaxpet, scan):
     shifted = jp.ImageGrid(GRID.shape, 10.0, (25.0, 0.0, 0.0))
     jp.io.write_image("shifted.hv", 0.096 * cylinder(shifted), shifted)
-    assert "covers only 50%" in jaxpet("reconstruct", "prompts.hs", "--attenuation", "shifted.hv", status=1)
+    assert "ends at z = 0 mm" in jaxpet("reconstruct", "prompts.hs", "--attenuation", "shifted.hv", status=1)
 
 
 def test_a_failure_at_the_end_leaves_old_output_alone(jaxpet, scan, tmp_path, monkeypatch, no_picture):
@@ -244,24 +229,9 @@ def test_counts_that_nothing_explains_are_reported(jaxpet, scan, no_picture):
     assert np.isfinite(jp.io.read_image("reconstruction.nii.gz").values).all()
 
 
-def test_terms_without_time_of_flight_serve_all_its_bins(scan, tmp_path):
-    geometry = GEOMETRY.with_tof(jp.TOF(5, 40, 60))
-    path = str(tmp_path / "randoms.hs")
-    values = jp.io.read_sinogram(path).values
-    background = np.broadcast_to(terms.summed("--background", [path], geometry), geometry.shape)
-    np.testing.assert_allclose(background.sum(axis=0), values, rtol=1e-6)
-    np.testing.assert_array_equal(terms.product([path], [], geometry), values)
-
-
-def test_a_divisor_of_zero_is_a_dead_bin(tmp_path):
-    geometry = jp.ParallelBeam(1, 3, 1.0)
-    jp.io.write_sinogram(tmp_path / "norm.hs", np.array([[0, 2, 4]]), geometry)
-    np.testing.assert_array_equal(terms.product([], [str(tmp_path / "norm.hs")], geometry), [[0, 0.5, 0.25]])
-
-
 def test_one_command_reconstructs_the_measured_scan_as_stir_does(jaxpet, reference_data, no_picture):
     folder = reference_data / "stir/d_mmr_measured"
-    model = ["--factors", folder / "crystal_pairs.hs", "--divide-by", 500, "--additive", 0.06231]
+    model = ["--norm", folder / "crystal_pairs.hs", "--divide-by", 500, "--additive", 0.06231, "--subsets", 4]
     stir = folder / "osem_4subsets_8.hv"
     jaxpet("reconstruct", folder / "prompts.hs", *model, "--like", stir, "--iterations", 2, "-o", "a.nii")
     # STIR's lengths are in voxels of 8 mm. The limit is wide because the two start from different images.

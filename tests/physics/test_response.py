@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
 from jaxpet.physics.response import image_response
@@ -17,6 +18,7 @@ def rod_chords(geometry, radius_mm):
     return 2 * np.sqrt(np.maximum(radius_mm**2 - offset**2, 0)) * np.hypot(1, dz / across)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "slices", "side_mm", "fwhm_mm"),
     [({"span": 3}, 13, 2.0, None), ({}, 7, 4.0, 8.0), ({"max_ring_difference": 0}, 15, 3.0, (6, 0, 0))],

@@ -149,6 +149,8 @@ class ListMode(abc.ABC):
 
     def normalisation(self, geometry: SinogramGeometry | Scanner) -> Float[np.ndarray, "..."] | None:
         """The `normalisation` for a model: the file's own efficiencies, or `None` if its format has none."""
+        if not isinstance(geometry, Scanner):
+            self._check_geometry(geometry)
         return None
 
     def sensitivity(

@@ -4,16 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxpet as jp
-from jaxpet.cli.defaults import axial_range_mm, default_grid, default_mash, default_span, default_subsets
-from jaxpet.cli.picture import scale_top
+from jaxpet.physics.response import axial_sampling_mm
+from jaxpet.pipeline import default_grid
 
 MMR = jp.SinogramGeometry(jp.scanners.mmr(), 344, span=11, max_ring_difference=60)
 
 
-def test_a_clinical_scanner_gets_its_usual_voxels_and_subsets():
+def test_a_clinical_scanner_gets_its_usual_voxels():
     grid = default_grid(MMR)
     assert (grid.shape[0], grid.voxel_mm) == (127, (2.03125, 2.09, 2.09))
-    assert (default_subsets(252), default_subsets(272)) == (21, 17)
 
 
 @given(
@@ -28,32 +27,13 @@ def test_the_grid_covers_the_field_of_view(rings, span, mash, bins, voxel_mm):
     geometry = jp.SinogramGeometry(scanner, bins, span, mash)
     grid = default_grid(geometry, voxel_mm=voxel_mm)
     assert 0 <= grid.size_mm[-1] / 2 - geometry.fov_radius_mm < grid.voxel_mm[-1]
-    assert 0 <= np.ptp(grid.axes_mm()[0]) - np.ptp(axial_range_mm(geometry)) + 1e-6 < grid.voxel_mm[0]
+    assert 0 <= np.ptp(grid.axes_mm()[0]) - np.ptp(axial_sampling_mm(geometry)[:2]) + 1e-6 < grid.voxel_mm[0]
 
 
 def test_a_shape_or_a_voxel_size_alone_keeps_the_field_of_view():
     geometry = jp.ParallelBeam(60, 50, 2.0)
     assert default_grid(geometry, shape=[20, 40]).size_mm == pytest.approx((100, 100))
     assert default_grid(geometry, voxel_mm=[4.0, 4.0]).shape == (25, 25)
-
-
-@given(st.integers(1, 1000))
-def test_subsets_keep_enough_views(views):
-    subsets = default_subsets(views)
-    assert subsets == 1 or views // subsets >= 6
-
-
-def test_only_a_sparse_list_is_mashed():
-    assert (default_span(64), default_span(8)) == (11, 1)
-    assert (default_mash(MMR, 3e8), default_mash(MMR, 1e6), default_mash(MMR, 1e3)) == (1, 4, 7)
-
-
-@pytest.mark.parametrize("hot", [1, 100])
-def test_neither_a_hot_spot_nor_the_air_sets_the_pictures_scale(hot):
-    image = np.random.default_rng(0).uniform(0, 0.005, (40, 40, 40))
-    image[10:30, 15:25, 15:25] = 1
-    image[20:23, 20:23, 20:23] = hot
-    assert scale_top(image) == min(hot, 1.25)
 
 
 def test_the_grid_follows_rings_that_are_not_centred():
