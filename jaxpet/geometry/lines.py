@@ -70,9 +70,9 @@ class Lines(Module):
                 "Select lines with a slice, a mask or an array of indices, such as `lines[i : i + 1]`."
             )
         if is_traced(self, selection):
-            return jax.tree.map(lambda values: jnp.asarray(values)[selection], self)
+            return jax.tree.map(lambda values: jnp.asarray(values)[selection], self)  # pyright: ignore
         # On the host, a new length compiles nothing.
-        return jax.tree.map(lambda values: np.asarray(values)[selection], self)
+        return jax.tree.map(lambda values: np.asarray(values)[selection], self)  # pyright: ignore
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,7 +84,7 @@ class Lines(Module):
     def counts(self) -> Int[Array, "*batch n"]:
         """What a solver takes as the counts of these events: 1 for each, and 0 for padding."""
         if is_traced(self):
-            return (self.start != self.end).any(axis=-1).astype(jnp.uint8)
+            return jnp.any(self.start != self.end, axis=-1).astype(jnp.uint8)
         return as_array((np.asarray(self.start) != np.asarray(self.end)).any(axis=-1).astype(np.uint8))
 
     def without_tof(self) -> "Lines":

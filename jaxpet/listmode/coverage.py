@@ -8,12 +8,12 @@ lines into radial profiles, for each slab along z and each direction, and looks 
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jaxpet._checks import is_traced
 from jaxpet._mapped import release
+from jaxpet._progress import is_compiling
 from jaxpet.geometry import Events, ImageGrid, Lines, ParallelBeam
 from jaxpet.geometry.field_of_view import FieldOfView
 from jaxpet.geometry.sinogram import Geometry
@@ -35,8 +35,9 @@ _WIDEST = 0.8
 _MOST_CLIMB = 4
 # Large sinograms are sampled: the most lines to work out factors for, and the most to sum.
 _MOST_LINES, _MOST_SUMMED = 2**25, 2**22
-# An edge halves the net counts within two steps, by this share of their usual level and beyond doubt.
-_LEAST_FALL, _LEAST_SIGMAS = 0.05, 6.0
+# An edge halves the net counts within two steps, beyond doubt. It is a fall by this share of their usual
+# level, or a faint one after a plateau: the tail of scatter may fall as fast, but does so all along.
+_CLEAR_FALL, _FAINT_FALL, _LEAST_SIGMAS = 0.25, 0.05, 6.0
 # A source narrower than this many steps may be in air, and attenuates little in any case.
 _BODY_STEPS = 4
 # Slabs beyond the ends of a body count less than this share of the busiest.
@@ -53,7 +54,7 @@ class GridTooSmallError(ValueError):
 
 def can_check(*inputs: Any) -> bool:
     """Whether values can be read. Under `jit` even those worked out from concrete inputs cannot."""
-    return not is_traced(inputs, jnp.negative(0.0))
+    return not is_traced(inputs) and not is_compiling()
 
 
 class Coverage:
@@ -172,7 +173,7 @@ class Coverage:
         if not edges.any():
             return
         radius_mm = (np.flatnonzero(edges.any(axis=(0, 1)))[-1] + 3) * self._step_mm
-        bounds = [(-radius_mm, radius_mm)] * 2
+        bounds: list[Any] = [(-radius_mm, radius_mm)] * 2
         if grid.ndim == 3:
             is_short = edges[below:].any()
             bounds.insert(0, self._field[1:] if is_short else (centre_mm[0],) * 2)
@@ -194,7 +195,7 @@ class Coverage:
             levels, edges = _levels(pooled), _edges(pooled, usual_level)
             for slab in np.flatnonzero(edges.any(axis=(1, 2))):
                 # Only towards the outermost edge is a narrow source not smeared over many steps.
-                step = np.flatnonzero(edges[slab].any(axis=0))[-1]
+                step = int(np.flatnonzero(edges[slab].any(axis=0))[-1])
                 if _is_wide(levels[slab, edges[slab, :, step]], step):
                     z_mm = self._field.low_z_mm + (slab + 0.5) * self._step_mm
                     near = "" if len(levels) == 1 else f", near z = {z_mm:.0f} mm"
@@ -254,9 +255,9 @@ def _edges(profiles: Profiles, usual_level: float) -> Bool[np.ndarray, "slab dir
         inner, outer = np.s_[..., :-ahead], np.s_[..., ahead:]
         fall = levels[inner] - np.maximum(levels[outer], 0)
         # Poisson noise, were both steps to count at one rate.
-        variance = (counts[inner] + counts[outer]) / (weight[inner] * weight[outer])
-        least = np.maximum(
-            np.maximum(levels[inner] / 2, _LEAST_FALL * usual_level), _LEAST_SIGMAS * np.sqrt(variance)
-        )
-        edges[inner] |= fall > least
+        doubt = _LEAST_SIGMAS * np.sqrt((counts[inner] + counts[outer]) / (weight[inner] * weight[outer]))
+        fall_before = np.pad(fall, ((0, 0), (0, 0), (ahead, 0)), constant_values=np.nan)[inner]
+        is_sudden = (fall > _FAINT_FALL * usual_level) & (fall > 2 * np.abs(fall_before) + doubt)
+        is_clear = fall > np.maximum(_CLEAR_FALL * usual_level, doubt)
+        edges[inner] |= (fall > levels[inner] / 2) & (is_clear | is_sudden)
     return edges

@@ -81,7 +81,10 @@ class Scan:
     @functools.cached_property
     def sensitivity(self) -> Float[Array, "..."]:
         """The counts expected from a unit of activity in each voxel."""
-        lines, image = projector(self._bins.with_tof(self._window), self._projected_grid), 0
+        lines, image = (
+            projector(self._bins.with_tof(self._window), self._projected_grid),
+            jnp.zeros((), float),
+        )
         views = self._bins.shape[-2]
         for block, count in view_blocks(views, math.prod(lines.out_shape) // views):
             part = _backprojected(lines, on_views(self._factors, block), block, np.arange(len(block)) < count)
@@ -247,8 +250,11 @@ def simulate(
 
 @eqx.filter_jit
 def _backprojected(
-    operator: LinearOperator, factors: Array, views: Int[Array, " view"], is_new: Bool[Array, " view"]
+    operator: LinearOperator,
+    factors: Array,
+    views: Int[ArrayLike, " view"],
+    is_new: Bool[np.ndarray, " view"],
 ) -> Float[Array, "..."]:
-    lines = operator.take_views(views)
+    lines = operator.take_views(jnp.asarray(views))
     weights, is_new = (jnp.broadcast_to(values, lines.out_shape) for values in (factors, is_new[:, None]))
     return lines.apply_adjoint(jnp.where(is_new, as_float(weights), 0))

@@ -50,18 +50,18 @@ def full_normalisation(
                 "A `normalisation` is complete, with the crystals' efficiencies in it. Leave out "
                 "`efficiencies`, or give what multiplies them as `factors`."
             )
-        normalisation = checked("normalisation", normalisation, shape)
+        complete = checked("normalisation", normalisation, shape)
     elif has_crystal_pairs(geometry):
         if isinstance(given, Scanner) and efficiencies is not None and given.crystals_per_ring % 2:
             check_shape("efficiencies", efficiencies, (given.rings, given.crystals_per_ring))
             gaps = geometry.scanner.crystals_per_ring - np.size(efficiencies)
             efficiencies = jnp.pad(jnp.ravel(as_float(efficiencies)), (0, gaps))[None]
-        normalisation = PairSums.of(geometry.with_tof(None), efficiencies)
+        complete = PairSums.of(geometry.with_tof(None), efficiencies)
     elif efficiencies is None:
-        normalisation = jnp.ones((), float)
+        complete = jnp.ones((), float)
     else:
         raise ValueError("These bins do not belong to crystal pairs. Put the `efficiencies` into `factors`.")
-    return normalisation if factors is None else times(normalisation, checked("factors", factors, shape))
+    return complete if factors is None else times(complete, checked("factors", factors, shape))
 
 
 def per_tof_bin(

@@ -6,7 +6,6 @@ An array that broadcasts to the sinogram is the simplest such value, so the func
 import abc
 import functools
 import math
-import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -147,11 +146,15 @@ class _Combination(Term):
 
 
 class Product(_Combination):
-    combine = staticmethod(operator.mul)
+    @staticmethod
+    def combine(a: Any, b: Any) -> Any:
+        return a * b
 
 
 class Sum(_Combination):
-    combine = staticmethod(operator.add)
+    @staticmethod
+    def combine(a: Any, b: Any) -> Any:
+        return a + b
 
     def total(self) -> Float[Array, ""]:
         return jnp.stack([total(part, self.shape) for part in self.parts]).sum()
@@ -278,7 +281,7 @@ def _expanded(term: Term) -> Float[Array, "..."]:
 
     dtype = jax.eval_shape(term.on_views, jnp.asarray(block, jnp.int32)).dtype
     firsts = np.minimum(np.arange(0, views, len(block)), views - len(block)).astype(np.int32)
-    return jax.lax.scan(fill, jnp.zeros(term.shape, dtype), firsts)[0]
+    return jax.lax.scan(fill, jnp.zeros(term.shape, dtype), jnp.asarray(firsts))[0]
 
 
 @eqx.filter_jit

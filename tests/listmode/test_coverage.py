@@ -90,6 +90,15 @@ def test_a_grid_that_cuts_activity_is_refused_or_enlarged(rods, shape, total):
     assert all(np.isin(own, wider).all() for own, wider in zip(grid.axes_mm(), larger.axes_mm(), strict=True))
 
 
+def test_a_steep_tail_of_scatter_is_no_edge_but_faint_arms_are():
+    offset = np.abs(300 * np.sin(np.pi * np.arange(-42, 43) / 128))
+    trues, scatter = 100 * chords(PHANTOM[:2] + TORSO[2:]), 6000 * np.clip(1 - offset / 190, 0, 0.6)
+    grid = jp.ImageGrid((23, 31, 31), GRID.voxel_mm)
+    corrected_model(trues + scatter, GEOMETRY, grid, mu=water(PHANTOM[:2] + TORSO[2:]), mu_grid=GRID)
+    with pytest.raises(GridTooSmallError):
+        corrected_model(trues + 25 * chords(*ARMS), GEOMETRY, grid)
+
+
 def test_events_are_checked_too():
     events = listmode.events_from_sinogram(measured(TORSO, *ARMS, total=2e5, randoms=0), GEOMETRY)
     with pytest.raises(GridTooSmallError):

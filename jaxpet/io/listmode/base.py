@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
-from tqdm import tqdm
 
+from jaxpet import _progress
 from jaxpet.geometry import TOF, Events, ImageGrid, Lines, Scanner, SinogramGeometry
 from jaxpet.io.contents import Acquisition, Sinogram
 from jaxpet.listmode import Scan, bins_of_crystals
@@ -102,7 +102,9 @@ class ListMode(abc.ABC):
         """All events of a frame, in memory."""
         return self.frame(frame_s)[0]
 
-    def frame(self, frame_s: Frame | None = None, *, progress: bool = False) -> tuple[Events, Acquisition]:
+    def frame(
+        self, frame_s: Frame | None = None, *, progress: bool | None = None
+    ) -> tuple[Events, Acquisition]:
         """All events of a frame, and the part of it that the file covers."""
         parts, acquisition = [], self.acquisition
         for part, times in self._in_frames(_frames_ms([frame_s]), progress):
@@ -115,7 +117,7 @@ class ListMode(abc.ABC):
         events = self.events().prompts if events is None else events
         return replace(events, tof=events.tof or self.tof).lines(self.scanner)
 
-    def totals(self, frame_s: Frame | None = None, *, progress: bool = False) -> Totals:
+    def totals(self, frame_s: Frame | None = None, *, progress: bool | None = None) -> Totals:
         """How many events a frame has, and the part of it that the file covers."""
         prompts, events, acquisition = 0, 0, self.acquisition
         for part, times in self._in_frames(_frames_ms([frame_s]), progress):
@@ -125,7 +127,7 @@ class ListMode(abc.ABC):
         return Totals(prompts, events - prompts, acquisition)
 
     def histogram(
-        self, geometry: SinogramGeometry, frame_s: Frame | None = None, *, progress: bool = False
+        self, geometry: SinogramGeometry, frame_s: Frame | None = None, *, progress: bool | None = None
     ) -> Sinogram:
         """Count a frame's events in each bin: prompts in `.values`, and delayed ones in `.delayed`.
 
@@ -135,7 +137,7 @@ class ListMode(abc.ABC):
         return next(self.histograms(geometry, [frame_s], progress=progress))
 
     def histograms(
-        self, geometry: SinogramGeometry, frames_s: Sequence[Frame | None], *, progress: bool = False
+        self, geometry: SinogramGeometry, frames_s: Sequence[Frame | None], *, progress: bool | None = None
     ) -> Iterator[Sinogram]:
         """The `histogram` of each of several frames in turn, from one pass. They must be in order."""
         self._check_geometry(geometry)
@@ -188,7 +190,7 @@ class ListMode(abc.ABC):
         return bins
 
     def _histograms(
-        self, geometry: SinogramGeometry, frames: list[Frame], progress: bool
+        self, geometry: SinogramGeometry, frames: list[Frame], progress: bool | None
     ) -> Iterator[Sinogram]:
         bins, counts = self._binner(geometry), None
         for part, acquisition in self._in_frames(frames, progress):
@@ -202,12 +204,12 @@ class ListMode(abc.ABC):
                     prompts, geometry, self.position, acquisition, delayed if self.has_delayed else None
                 )
 
-    def _in_frames(self, frames: list[Frame], progress: bool) -> Iterator[tuple[Chunk, Acquisition | None]]:
+    def _in_frames(
+        self, frames: list[Frame], progress: bool | None
+    ) -> Iterator[tuple[Chunk, Acquisition | None]]:
         """The records of each frame in parts. A frame's last part comes with its times."""
         waiting, began, ended, nothing = deque(frames), math.inf, -math.inf, None
-        bar = tqdm(
-            None, "Events", self.size_bytes, False, unit="B", unit_scale=True, delay=2, disable=not progress
-        )
+        bar = _progress.bar("Events", self.size_bytes, progress, unit="B", unit_scale=True)
         with bar, contextlib.closing(self._chunks()) as chunks:
             for chunk in chunks:
                 began, ended = min(began, chunk.covered_ms[0]), max(ended, chunk.covered_ms[1])
