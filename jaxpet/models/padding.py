@@ -1,8 +1,9 @@
 """Lists of events padded to a few lengths, so that a solver compiles once for many lists."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from jaxtyping import Array
 
 from jaxpet._checks import as_array, is_traced
 from jaxpet._lengths import resized
@@ -13,7 +14,7 @@ from jaxpet.physics.terms import Term
 M = TypeVar("M", bound=Model)
 
 
-def padded(model: M, counts: Any) -> tuple[M, Any]:
+def padded(model: M, counts: Array) -> tuple[M, Array]:
     """Add events of no length and no counts to a concrete list. Anything else is returned as it is.
 
     They come last in the operator's order, so every event stays in its subset and results change by rounding
@@ -28,7 +29,7 @@ def padded(model: M, counts: Any) -> tuple[M, Any]:
     if operator is model.operator or np.shape(counts) != (events,):
         return model, counts
 
-    def extended(values: Any) -> Any:
+    def extended(values: Array) -> Array:
         return resized(as_array(values), length) if np.shape(values) == (events,) else values
 
     terms = extended(model.factors), extended(model.background)
