@@ -125,8 +125,10 @@ def modelled_lines(events: Events | Lines, geometry: Geometry, bins: Bins) -> Li
     `Lines` may lie between crystals, so they move only where bins merge pairs.
     """
     if not isinstance(geometry, SinogramGeometry):
-        return as_lines(events, geometry)
-    lines, is_given = as_lines(events, geometry), isinstance(events, Lines)
+        assert isinstance(events, Lines)
+        return events
+    is_given = isinstance(events, Lines)
+    lines = events if isinstance(events, Lines) else events.lines(geometry.scanner)
     if not (geometry.merges_pairs or (geometry.scanner.is_cylinder and not is_given)):
         return lines
     dtype = np.result_type(lines.start, np.float32)
@@ -139,11 +141,6 @@ def modelled_lines(events: Events | Lines, geometry: Geometry, bins: Bins) -> Li
         is_swapped = ((own[1] - own[0]) * (moved[1] - moved[0]))[:, 1:].sum(axis=1, keepdims=True) < 0
         start[part], end[part] = np.where(bins[part, None] < 0, own, np.where(is_swapped, moved[::-1], moved))
     return eqx.tree_at(lambda lines: (lines.start, lines.end), lines, (start, end))
-
-
-def as_lines(events: Events | Lines, geometry: Geometry) -> Lines:
-    """The events' own lines."""
-    return events if isinstance(events, Lines) else events.lines(geometry.scanner)  # pyright: ignore
 
 
 def checked_events(events: AnyEvents) -> AnyEvents:

@@ -12,6 +12,7 @@ from jaxpet.physics.normalisation import (
 from jaxpet.physics.randoms import randoms_from_delayed, randoms_from_singles
 from jaxpet.physics.resolution import GaussianBlur
 from jaxpet.physics.scatter import EnergyWindow, fit_tails, scatter_tails, simulate_scatter
+from jaxpet.physics.terms import Term
 
 __all__ = [
     "HALF_LIFE_S",
@@ -19,6 +20,7 @@ __all__ = [
     "EnergyWindow",
     "GaussianBlur",
     "RigidMotion",
+    "Term",
     "attenuation_factors",
     "efficiencies_from_scan",
     "fit_tails",

@@ -78,11 +78,6 @@ class PairSums(Term):
         return sums.reshape(*self.leading_shape, *sums.shape)
 
 
-def pairs_or_one(geometry: object) -> Bins | float:
-    """The factors to assume unasked. Bins that were resampled have been normalised already."""
-    return pairs_per_bin(geometry) if has_crystal_pairs(geometry) else 1.0
-
-
 def efficiencies_from_scan(
     counts: ArrayLike,
     geometry: SinogramGeometry,
@@ -112,9 +107,10 @@ def efficiencies_from_scan(
     return efficiencies
 
 
-def check_geometry(geometry: SinogramGeometry) -> None:
+def check_geometry(geometry: object) -> SinogramGeometry:
     if not isinstance(geometry, SinogramGeometry):
         raise TypeError(f"A {type(geometry).__name__} has no rings of crystals. Use a SinogramGeometry.")
+    return geometry
 
 
 def per_crystal(name: str, values: ArrayLike | None, geometry: SinogramGeometry) -> Crystals:

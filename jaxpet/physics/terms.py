@@ -221,11 +221,6 @@ def on_bins(values: PerBin, bins: Bins, shape: Shape) -> Any:
     return xp.concatenate(found)
 
 
-def on_events(values: PerBin, events: Events | Lines, geometry: Geometry) -> Any:
-    """The value of the bin of `geometry` that each event falls in, or 0 if there is none."""
-    return on_bins(values, bins_of_events(events, geometry), geometry.shape)
-
-
 def total(values: PerBin, shape: Shape) -> Float[Array, ""]:
     """The sum over all bins of `shape`."""
     own = values.total() if isinstance(values, Term) else jnp.sum(values)

@@ -186,17 +186,16 @@ def scan_terms(
     bins, mu_grid = _bins_for(prompts, geometry, has_background), mu_grid or grid
     per_bin = functools.partial(corrections.per_tof_bin, geometry=bins, given=geometry)
 
-    normalisation = corrections.full_normalisation(geometry, bins.shape, normalisation, efficiencies, factors)
+    weights = corrections.full_normalisation(geometry, bins.shape, normalisation, efficiencies, factors)
     if calibration is not None:
-        normalisation = times(normalisation, calibration.counts_per_unit)
-    terms = ScanTerms(bins, grid, normalisation)
+        weights = times(weights, calibration.counts_per_unit)
+    terms = ScanTerms(bins, grid, weights)
     if mu is not None:
         mu, mu_grid = corrections.checked_map(mu, mu_grid, bins)
         attenuation = expanded_if_small(corrections.attenuation_term(mu, mu_grid, bins))
         terms = dataclasses.replace(terms, attenuation=attenuation)
     if delayed is not None:
-        check_geometry(bins)
-        randoms = fitted_randoms(delayed, bins, factors=normalisation)
+        randoms = fitted_randoms(delayed, check_geometry(bins), factors=weights)
     elif randoms is not None:
         randoms = per_bin("randoms", randoms, shares=tof_shares(bins))
     others = [] if background is None else [per_bin("background", background)]
@@ -204,23 +203,22 @@ def scan_terms(
         others.append(times(terms.factors, per_bin("additive", additive)))
     terms = dataclasses.replace(terms, randoms=randoms, other_background=plus(*others) if others else None)
 
-    if can_check(prompts, normalisation, terms.background, mu):
+    if can_check(prompts, weights, terms.background, mu):
         try:
-            Coverage(bins, normalisation, terms.background).check(prompts, grid, mu, mu_grid)
+            Coverage(bins, weights, terms.background).check(prompts, grid, mu, mu_grid)
         except GridTooSmallError as error:
             if not enlarge_grid:
                 raise
             terms = dataclasses.replace(terms, grid=error.grid)
     if scatter is None or mu is None:
         return terms
-    check_geometry(bins)
     estimate = estimate_scatter(
         prompts,
-        bins,
+        check_geometry(bins),
         terms.grid,
         mu,
         mu_grid=mu_grid,
-        normalisation=normalisation,
+        normalisation=weights,
         randoms=terms.background,
         survival=terms.attenuation,
         window=scatter,

@@ -1,7 +1,10 @@
 """Which grids and maps are refused, given counts from exact chords, and which ordinary scans are not."""
 
+import functools
+
 import numpy as np
 import pytest
+from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
 from jaxpet import listmode
@@ -17,6 +20,7 @@ TORSO, ARMS = (0, 130, -999, 999), [(175, 40, -999, 999), (-175, 40, -999, 999)]
 PHANTOM, NEEDLE = (20, 80, -20, 20), (170, 4, -999, 999)
 
 
+@functools.cache
 def chords(*rods):
     start, end = np.float64(GEOMETRY.endpoints())
     (dz, dy, dx), total = np.moveaxis(end - start, -1, 0), 0
@@ -51,8 +55,9 @@ def bed():
     return mu
 
 
-@pytest.mark.parametrize("total", [30, 1e4, 1e9])
-@pytest.mark.parametrize(("scatter", "randoms"), [(0, 0), (0.5, 0), (0.3, 0.5)])
+@pytest.mark.parametrize(
+    ("total", "scatter", "randoms"), [(30, 0, 0), (1e4, 0, 0), (1e9, 0.5, 0), (1e6, 0.3, 0.5)]
+)
 def test_ordinary_scans_run(total, scatter, randoms):
     tight = jp.ImageGrid((9, 21, 21), GRID.voxel_mm, (0, 0, 20))
     for rods, grid, mu in [

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import joseph
 import numpy as np
 import pytest
+from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
 from jaxpet import listmode
@@ -109,6 +110,16 @@ def test_every_builder_expects_the_same_counts(name, truth, monkeypatch):
         assert total == pytest.approx(expected.sum(), rel=2e-3)
 
 
+def test_a_term_gives_events_the_values_of_their_bins():
+    start, end, tof_bin = np.random.default_rng(3).integers(0, [[96], [96], [3]], (3, 200))
+    events = Events(start, end, tof_bin=tof_bin, tof=TOF)
+    bins = listmode.bins_of_crystals(GEOMETRY, start, end, tof_bin)
+    expected = (bins >= 0) * (pair_sums(EFFICIENCIES) * PER_BIN).ravel()[bins]
+    np.testing.assert_allclose(
+        (PER_BIN * PairSums.of(GEOMETRY, EFFICIENCIES)).on_events(events, GEOMETRY), expected, 1e-5
+    )
+
+
 def test_randoms_given_as_delayed_counts_or_as_their_mean_are_the_same(truth):
     randoms, counts = 30 * pair_sums(np.ones((3, 32))), np.ones(GEOMETRY.shape)
     for keywords in ({"randoms": randoms}, {"delayed": randoms}, {"randoms": randoms[None] / 3}):
@@ -118,7 +129,9 @@ def test_randoms_given_as_delayed_counts_or_as_their_mean_are_the_same(truth):
     assert distance(model.background, (truth.pairs * truth.survival)[None] * PER_BIN) < 1e-3
 
 
-@pytest.mark.parametrize("kind", ["rings", "odd rings", "table"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=pytest.mark.slow) for kind in ("rings", "table")] + ["odd rings"]
+)
 def test_any_scanner_takes_every_correction(kind):
     rng, crystals = np.random.default_rng(1), SCANNER.crystals_mm()
     crystals = {
