@@ -20,7 +20,7 @@ from jaxpet.geometry.sinogram import Geometry
 from jaxpet.geometry.views import offsets_from_axis
 from jaxpet.listmode.conversion import histogram
 from jaxpet.phantoms.phantom import WATER_MU
-from jaxpet.physics.maps import AIR_MU
+from jaxpet.physics.maps import LEAST_MATTER_MU
 from jaxpet.physics.terms import PerBin, Term, on_views, view_blocks
 
 # Sums of counts, expected background and normalisation.
@@ -76,7 +76,7 @@ class Coverage:
         if not seen.any():
             return
         usual_level = np.average(net[seen] / weight[seen], weights=net[seen])
-        if mu is not None and np.max(mu) > AIR_MU:
+        if mu is not None and np.asarray(mu).max() > LEAST_MATTER_MU:
             self._check_map(profiles, np.asarray(mu), mu_grid, usual_level)
         self._check_grid(counts, grid, usual_level)
 
@@ -214,7 +214,7 @@ class Coverage:
             is_near = np.abs(middles_mm[:, None] - z[0]) <= 1.5 * self._step_mm + grid.voxel_mm[0]
         slices = mu.reshape(-1, len(y) * len(x))
         footprints = np.array([slices[near].max(axis=0, initial=0) for near in is_near])
-        water_mm2 = footprints * (math.prod(grid.voxel_mm[-2:]) / WATER_MU)
+        water_mm2 = footprints * (footprints > LEAST_MATTER_MU) * (math.prod(grid.voxel_mm[-2:]) / WATER_MU)
         # The borders and the middle of each direction.
         angles = (np.arange(2 * _DIRECTIONS + 1) - 1) * np.pi / _DIRECTIONS
         width_mm = max(self._step_mm, *grid.voxel_mm[-2:])

@@ -14,9 +14,11 @@ from jaxpet.phantoms.phantom import WATER_MU
 # From lung to aluminium, in 1/mm. The range spans a factor of ten, so no map passes in both units.
 _PLAUSIBLE = (0.0025, 0.025)
 # Air has 1e-5 in 1/mm, and a map of a source in air holds little else.
-AIR_MU = 5e-5
+_AIR_MU = 5e-5
 # In a noisy CT of a small object, the air outweighs it.
 _NOISY_AIR_MU = 4e-4
+# Lung has three times this, and noise in air seldom reaches it.
+LEAST_MATTER_MU = 1e-3
 # Noise and ringing in air reach about this far below 0. CT numbers go much further.
 _MOST_NEGATIVE = WATER_MU / 4
 # Matter thinner than this share of the field of view's radius, such as a bed, may cross a map's edge.
@@ -44,7 +46,7 @@ def implausible_value(mu: Float[np.ndarray, "..."]) -> float | None:
         return None
     # Weighting by the values lets neither air nor a metal implant decide.
     typical = float(np.quantile(matter, 0.5, weights=matter, method="inverted_cdf"))
-    is_mostly_air = typical < AIR_MU or (typical < _NOISY_AIR_MU and matter.max() > WATER_MU / 2)
+    is_mostly_air = typical < _AIR_MU or (typical < _NOISY_AIR_MU and matter.max() > WATER_MU / 2)
     return typical if typical >= _PLAUSIBLE[1] or (typical < _PLAUSIBLE[0] and not is_mostly_air) else None
 
 
@@ -71,7 +73,8 @@ def check_edges(
                 continue
             # Each voxel of a layer, as the share of it that water would fill.
             seen = inside.take(end, axis) / WATER_MU
-            face, deeper = (seen * mu.take(end - sign * depth, axis, mode="wrap") for depth in (0, 2))
+            layers = (mu.take(end - sign * depth, axis, mode="wrap") for depth in (0, 2))
+            face, deeper = (seen * layer * (layer > LEAST_MATTER_MU) for layer in layers)
             if name == "z":
                 is_short = sign * ((field.low_z_mm, field.high_z_mm)[end] - centre_mm) > 0.999 * side_mm
                 is_cut = is_short and face.sum() * np.prod(grid.voxel_mm[1:]) > thin_mm**2

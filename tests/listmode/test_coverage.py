@@ -104,6 +104,14 @@ def test_a_steep_tail_of_scatter_is_no_edge_but_faint_arms_are():
         corrected_model(trues + 25 * chords(*ARMS), GEOMETRY, grid)
 
 
+def test_noise_in_the_air_of_a_map_is_not_matter():
+    noise = np.random.default_rng(1).normal(0, 2.5e-4, GRID.shape).astype(np.float32)
+    short = jp.ImageGrid((13, 65, 65), GRID.voxel_mm)
+    corrected_model(measured(PHANTOM), GEOMETRY, GRID, mu=(water(PHANTOM) + noise)[5:-5], mu_grid=short)
+    with pytest.raises(ValueError, match="body that the attenuation map lacks"):
+        corrected_model(measured(TORSO, *ARMS, randoms=0), GEOMETRY, GRID, mu=water(TORSO) + noise)
+
+
 def test_events_are_checked_too():
     events = listmode.events_from_sinogram(measured(TORSO, *ARMS, total=2e5, randoms=0), GEOMETRY)
     with pytest.raises(GridTooSmallError):

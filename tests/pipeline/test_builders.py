@@ -85,7 +85,9 @@ CORRECTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", CORRECTIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("term" in name)) for name in CORRECTIONS]
+)
 def test_every_builder_expects_the_same_counts(name, truth, monkeypatch):
     keywords, factors, background = CORRECTIONS[name](truth)
     expected = np.broadcast_to(factors, LINES)[None] * truth.projection + background
@@ -129,9 +131,8 @@ def test_randoms_given_as_delayed_counts_or_as_their_mean_are_the_same(truth):
     assert distance(model.background, (truth.pairs * truth.survival)[None] * PER_BIN) < 1e-3
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=pytest.mark.slow) for kind in ("rings", "table")] + ["odd rings"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["rings", "odd rings", "table"])
 def test_any_scanner_takes_every_correction(kind):
     rng, crystals = np.random.default_rng(1), SCANNER.crystals_mm()
     crystals = {
