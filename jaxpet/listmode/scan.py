@@ -256,5 +256,5 @@ def _backprojected(
     is_new: Bool[np.ndarray, " view"],
 ) -> Float[Array, "..."]:
     lines = operator.take_views(jnp.asarray(views))
-    weights, is_new = (jnp.broadcast_to(values, lines.out_shape) for values in (factors, is_new[:, None]))
-    return lines.apply_adjoint(jnp.where(is_new, as_float(weights), 0))
+    weights, is_used = (jnp.broadcast_to(values, lines.out_shape) for values in (factors, is_new[:, None]))
+    return lines.apply_adjoint(jnp.where(is_used, as_float(weights), 0))

@@ -14,6 +14,7 @@ from jaxpet._checks import as_float, check_nonnegative, check_shape, is_traced, 
 from jaxpet._mapped import release
 from jaxpet._module import Module
 from jaxpet.geometry import Scanner, SinogramGeometry
+from jaxpet.operators.frozen import Table, freeze, thaw
 from jaxpet.operators.rows import TAPS, materialise, take_rows
 from jaxpet.physics.terms import PerBin, Shape, Term, on_views
 
@@ -53,7 +54,7 @@ def pairs_per_bin(geometry: SinogramGeometry, efficiencies: ArrayLike | None = N
 class PairSums(Term):
     """`pairs_per_bin` as a term. With time of flight it has that axis, of length 1."""
 
-    pairs: "_Pairs"
+    pairs: "_Pairs" = eqx.field(repr=False)
     values: Crystals
     leading_shape: Shape = eqx.field(static=True)
 
@@ -163,7 +164,7 @@ class _Pairs(Module):
 
     geometry: SinogramGeometry = eqx.field(static=True)
     views: Int[Array, " view"]
-    crystal_yx_mm: Float[Array, "crystal 2"]
+    crystal_yx_mm: Table
     start_ring: Int[Array, "pair plane"]
     end_ring: Int[Array, "pair plane"]
     plane: Int[Array, "start_ring end_ring"]
@@ -180,12 +181,12 @@ class _Pairs(Module):
         rings[:, place, planes] = pairs.T
         views, yx = np.array(geometry.view_indices, np.int32), np.array(geometry.scanner.ring_yx_mm)
         tables = (views, yx, *rings, np.where(plane < 0, geometry.planes, plane))
-        return cls(geometry.all_views().with_tof(None), *jax.device_put(tables))
+        return cls(geometry.all_views().with_tof(None), *freeze(tables))
 
     def in_view(self, view: Int[Array, ""]) -> tuple[Array, Array, Bool[Array, "1 mash radial"]]:
         """The start and end crystals, each `(mash, radial)`, and whether they can be in coincidence."""
         start, end = self.geometry.crystals_in(self.views[view][None])
-        yx = jax.lax.stop_gradient(self.crystal_yx_mm)
+        yx = thaw(self.crystal_yx_mm)
         return start[0], end[0], self.geometry.scanner.far_enough(yx[start], yx[end])
 
     def sums(self, start: Array, end: Array) -> Float[Array, "plane radial"]:

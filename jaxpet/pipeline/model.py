@@ -11,6 +11,7 @@ from jaxtyping import ArrayLike
 
 from jaxpet import listmode
 from jaxpet._checks import check_shape
+from jaxpet._module import Module
 from jaxpet.geometry import TOF, Events, ImageGrid, Lines, Scanner
 from jaxpet.geometry.bins import checked_events, has_tof
 from jaxpet.geometry.sinogram import Geometry
@@ -30,8 +31,7 @@ Prompts = ArrayLike | Events | Lines
 _BINS_IN_A_FWHM, _MOST_TOF_BINS = 2, 41
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class ScanTerms:
+class ScanTerms(Module):
     """The parts of a scan's model. Each is an array or a term that broadcasts to the bins of `geometry`.
 
     Attributes:
