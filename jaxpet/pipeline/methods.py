@@ -62,7 +62,7 @@ def solve(
 
     if algorithm == "maxent":
         say("method", "maximum entropy")
-        return solvers.maxent(model, counts)  # pyright: ignore[reportArgumentType]
+        return solvers.maxent(model, counts, checkpoint=checkpoint)  # pyright: ignore[reportArgumentType]
     if algorithm == "mlem":
         say("method", f"EM-ML, {iterations or _UPDATES} iterations")
         return solvers.mlem(model, counts, iterations or _UPDATES, checkpoint=checkpoint)

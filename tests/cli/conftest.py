@@ -24,7 +24,7 @@ def quick_maxent(monkeypatch):
     """The results of EM, standing in for maximum entropy, which is slow to compile and tested elsewhere."""
     results = []
 
-    def maxent(model, counts):
+    def maxent(model, counts, checkpoint=None):
         results.append(jp.mlem(model, counts, 50))
         return results[-1]
 

@@ -1,3 +1,4 @@
+import contextlib
 import warnings
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from quick_compilation import unoptimised  # noqa: F401
 import jaxpet as jp
 from jaxpet.models import Model
 from jaxpet.solvers import MaxEntWarning, Regime, Status, UnexplainedCountsWarning, maxent
+from jaxpet.solvers.checkpoint import CheckpointFile
 from jaxpet.solvers.maximum_entropy import (
     Point,
     Problem,
@@ -251,6 +253,7 @@ def test_counts_that_only_the_measure_cannot_explain_make_the_bound_infeasible(b
         Regime.INFEASIBLE,
         1,
     )
+    assert result.deviance == np.inf
     np.testing.assert_allclose(result.image[1:BINS], counts[1:], rtol=1e-3)
 
 
@@ -283,6 +286,28 @@ def test_a_resumed_run_is_one_longer_run_and_compiles_nothing(case, caplog):
         assert_same_run(quietly(*arguments, max_pairs=3, init=whole), whole)
     assert first.status == Status.ITERATION_LIMIT and whole.state is None
     assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("case", ["default", "infeasible", "exact"])
+def test_a_run_that_is_killed_after_each_checkpoint_ends_as_an_unbroken_one(case, tmp_path, monkeypatch):
+    arguments, write, lines = resumable(case), CheckpointFile.write, []
+    checkpoint = jp.solvers.Checkpoint(tmp_path / "run.npz", every=6, report=lines.append)
+
+    def write_and_die(file, tree):
+        write(file, tree)
+        raise InterruptedError
+
+    monkeypatch.setattr(CheckpointFile, "write", write_and_die)
+    result, kills = None, -1
+    while result is None:
+        kills += 1
+        with contextlib.suppress(InterruptedError):
+            result = quietly(*arguments, checkpoint=checkpoint)
+    assert_same_run(result, quietly(*arguments))
+    assert len(lines) == kills >= result.pairs // 6 - 2 > 0
+    for index, other in enumerate([model_of(scan(5)[0]), arguments[1] + 1, 30.0, arguments[3] ** 2]):
+        with pytest.raises(ValueError, match="from a run that differs"):
+            maxent(*arguments[:index], other, *arguments[index + 1 :], checkpoint=checkpoint)
 
 
 def test_a_resumed_run_does_not_repeat_its_pairs(monkeypatch):

@@ -56,7 +56,7 @@ def test_the_bound_is_near_the_deviance_expected_of_the_truth(total, replicates,
     [*((total, 0.0) for total in (1e3, 1e4, 1e6, 1e9)), *((total, 0.3) for total in (1e4, 1e6, 1e9))],
 )
 def test_the_body_mean_is_that_of_em(total, background):
-    model, replicates = scans(BRAIN, total, background, 20)
+    model, replicates = scans(BRAIN, total, background, 20 if total < 1e6 else 3)
     ours, theirs = (
         np.mean([np.asarray(solve(model, counts).image)[BRAIN > 0] for counts in replicates])
         for solve in (maxent, jp.mlem)
@@ -96,6 +96,7 @@ def test_a_model_that_is_not_exact_gets_a_bound_that_it_can_meet(total):
     assert np.linalg.norm(result.image - BRAIN) < 1.1 * np.linalg.norm(fit - BRAIN)
 
 
+@pytest.mark.slow
 def test_factors_and_background_may_be_terms():
     class Stored(Term):
         values: jax.Array

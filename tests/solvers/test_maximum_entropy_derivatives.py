@@ -1,3 +1,7 @@
+import functools
+import itertools
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,8 +56,8 @@ def both_modes(inputs, direction, weights):
 @jax.jit
 def gradient_and_results(inputs, weights):
     def weighted(inputs):
-        results, _ = solve(inputs, 1e-3)
-        return sum(jnp.sum(weight * result) for weight, result in zip(weights, results, strict=True)), results
+        results, _ = outcome = solve(inputs, 1e-3)
+        return sum(jnp.sum(weight * result) for weight, result in zip(weights, results, strict=True)), outcome
 
     return jax.grad(weighted, has_aux=True)(inputs)
 
@@ -97,8 +101,51 @@ def test_float32_gradients_are_finite_with_empty_bins_and_empty_scans(regime):
         {"counts": 0 * kept, "background": 0 * kept},
         {"counts": np.nan * kept},
     ):
-        gradient, _ = gradient_and_results(inputs | changes, weights)
-        assert all(np.isfinite(part).all() for part in gradient.values())
+        gradient, (_, reached) = gradient_and_results(inputs | changes, weights)
+        # The next test has the maximum-likelihood image, whose derivative float32 may refuse.
+        assert reached == Regime.INFEASIBLE or all(np.isfinite(part).all() for part in gradient.values())
+
+
+@pytest.mark.slow
+def test_a_derivative_at_the_default_tolerance_is_right_to_one_percent_or_nan():
+    @functools.partial(jax.jit, static_argnums=0)
+    def change(tolerance, matrix, counts, bound, direction):
+        def solve(counts):
+            result = jp.maxent(
+                jp.EmissionModel(jp.MatrixOperator(matrix)), counts, bound, tolerance=tolerance
+            )
+            return result.image, result.regime
+
+        return jax.jvp(solve, (counts,), (direction,), has_aux=True)[1:]
+
+    outcomes = set()
+    for seed, (voxels, bound), total in itertools.product(
+        range(3), [(64, 24), (64, 0), (8, 0), (20, 0)], [1e2, 1e4, 1e6]
+    ):
+        random = np.random.default_rng(seed)
+        matrix = random.random((24, 64)) * (random.random((24, 64)) < 0.3) * (np.arange(64) < voxels)
+        mean = matrix @ random.gamma(0.5, size=64)
+        counts = random.poisson(mean * total / mean.sum())
+        arguments = matrix, counts, bound, np.sqrt(counts) * random.normal(size=24)
+        found, regime = change(1e-3, *map(np.float32, arguments))
+        with jax.enable_x64(True):
+            exact = np.asarray(change(1e-9, *map(np.float64, arguments))[0])
+        is_refused = bool(np.isnan(found).any())
+        assert is_refused or np.linalg.norm(np.asarray(found) - exact) <= 0.01 * np.linalg.norm(exact)
+        outcomes.add((Regime(int(regime)), is_refused))
+    assert (Regime.ACTIVE, True) not in outcomes
+    assert {(Regime.ACTIVE, False), (Regime.EXACT_FIT, False), (Regime.INFEASIBLE, False)} <= outcomes
+
+
+@pytest.mark.slow
+def test_a_run_that_did_not_converge_has_no_derivative():
+    inputs = jax.tree.map(np.float32, inputs_for(Regime.ACTIVE))
+
+    def total(counts):
+        return jp.maxent(model_of(inputs), counts, 8.0, max_pairs=3, progress=False).image.sum()
+
+    with warnings.catch_warnings(action="ignore"):
+        assert np.isnan(jax.grad(total)(inputs["counts"])).all()
 
 
 @pytest.mark.parametrize("scale", [1e-10, 1, 1e10])
@@ -107,5 +154,5 @@ def test_float32_gradients_scale_the_image_inversely_with_the_factors(regime, sc
     inputs = jax.tree.map(np.float32, inputs_for(regime))
     inputs["factors"] *= np.float32(scale)
     weights = (np.ones(GRID.shape, np.float32), np.float32(0), np.float32(0))
-    gradient, (image, _, _) = jax.device_get(gradient_and_results(inputs, weights))
+    gradient, ((image, _, _), _) = jax.device_get(gradient_and_results(inputs, weights))
     assert np.vdot(gradient["factors"], inputs["factors"]) == pytest.approx(-image.sum(), rel=1e-3)

@@ -1,6 +1,6 @@
 """Constrained maximum entropy: the solver, and the problem's Lagrangian and dual."""
 
-from jaxpet.solvers.maximum_entropy.bound import expected_deviance
+from jaxpet.solvers.maximum_entropy.best_fit import expected_deviance
 from jaxpet.solvers.maximum_entropy.problem import (
     Point,
     Problem,
@@ -10,8 +10,8 @@ from jaxpet.solvers.maximum_entropy.problem import (
     optimality,
     relative_entropy,
 )
+from jaxpet.solvers.maximum_entropy.regimes import Regime
 from jaxpet.solvers.maximum_entropy.solve import MaxEntReconstruction, MaxEntWarning, maxent
-from jaxpet.solvers.maximum_entropy.state import Regime
 
 __all__ = [
     "MaxEntReconstruction",

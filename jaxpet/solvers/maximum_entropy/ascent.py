@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jaxpet._control import any_replicate
 from jaxpet._progress import advance
 from jaxpet.solvers import trees
-from jaxpet.solvers.maximum_entropy.line_search import Position, Step, take_step
-from jaxpet.solvers.maximum_entropy.noise import ExactFit
-from jaxpet.solvers.maximum_entropy.problem import Point, Problem, on_edge
-from jaxpet.solvers.maximum_entropy.state import UNFINISHED, Bins, Count, Flag, Image, Limits, Scalar
+from jaxpet.solvers.iterate import Image, Scalar
+from jaxpet.solvers.maximum_entropy.line_search import Position, Step, evaluate, take_step
+from jaxpet.solvers.maximum_entropy.noise import Bins, Count, ExactFit, Flag
+from jaxpet.solvers.maximum_entropy.problem import UNFINISHED, Limits, Point, Problem, on_edge
 from jaxpet.solvers.result import Status
 
 _MEMORY = 10
@@ -25,8 +25,8 @@ _FAILURES, _PATIENCE = 2, 500
 _ROUNDING, _LEAST_GROWTH = 30, 10
 # `b < 0` in every voxel proves that the bound cannot be met. This allows for its rounding.
 _PROOF = 1e-3
-# An exact fit has no bound on its image's error, so the expected counts are held this much closer.
-_EXACT_FIT_SHARE = 0.01
+# Shares of the tolerance. Derivatives amplify an image's error, and an exact fit has no bound on it at all.
+_ACTIVE_SHARE, _EXACT_FIT_SHARE = 0.35, 0.01
 
 
 class Ascent(NamedTuple):
@@ -61,7 +61,9 @@ def start_ascent(problem: Problem, wanted: Flag, pairs: Count) -> Ascent:
     """Start from the best multiple of the measure. The other replicates count as finished."""
     total = problem.noise.best_total(problem.flat)
     image, mean = total * problem.measure, total * problem.flat + problem.noise.background
-    point, _ = on_edge(problem, Point.of(problem, problem.noise.within_domain(mean), 1 / problem.unit))
+    score = problem.noise.score(mean)
+    v = jnp.where(problem.noise.free, jnp.maximum(score, problem.noise.least_score()), score)
+    point, _ = on_edge(problem, Point(v, jnp.ones_like(total), problem.backproject(v)))
     # Newton's step from a point of 0, but no longer than changes any voxel by a factor of e.
     slope = (problem.measure * point.b).sum()
     largest = jnp.where(problem.measure > 0, jnp.abs(point.b), 0).max()
@@ -83,40 +85,23 @@ def ascend(inputs: tuple[Problem, Limits], start: Ascent) -> Ascent:
     eps = jnp.finfo(start.image.dtype).eps
 
     def iterate(old: Ascent) -> Ascent:
-        here = Position(problem, old.step.point, old.step.margin_slope)
+        here = evaluate(problem, old.step.point, old.step.margin_slope)
         status, deviance_agrees = _status(here, limits.tolerance)
         stale = old.growth > jnp.maximum(limits.tolerance / (_ROUNDING * eps), _LEAST_GROWTH)
         stale |= (status == Status.OK) & ~deviance_agrees & (old.step.length != 0)
-        least = trees.where(
-            here.misfit < old.least_misfit[0], (here.misfit, old.iterations), old.least_misfit
-        )
-        stalled = (old.failures >= _FAILURES) | (old.iterations > least[1] + jnp.maximum(least[1], _PATIENCE))
-        status = jnp.where(
-            stale | (status == UNFINISHED), jnp.where(stalled, Status.STALLED, UNFINISHED), status
-        )
-        moving = limits.allow(old) & (status == UNFINISHED)
-        direction, memory = _direction(here, old)
-        step = jax.lax.cond(
-            any_replicate(moving),
-            lambda: take_step(here, direction, moving, moving & stale),
-            lambda: old.step,
-        )
-        if limits.bar is not None:
-            advance(limits.bar)
-        new = Ascent(
-            step=step,
-            image=here.total * here.proportions,
-            mean=here.mean,
-            gradient=here.gradient,
-            direction=direction,
-            growth=jnp.where(stale, 1, jnp.maximum(old.growth * jnp.abs(step.scale), 1)),
-            failures=jnp.where((step.length == 0) & ~stale, old.failures + 1, 0),
-            least_misfit=least,
-            status=status.astype(jnp.int32),
-            iterations=old.iterations + moving,
-            pairs=old.pairs + 1,
-            memory=None,
-        )
+        is_low = here.misfit < old.least_misfit[0]
+        _, when = least = trees.where(is_low, (here.misfit, old.iterations), old.least_misfit)
+        stalled = (old.failures >= _FAILURES) | (old.iterations > when + jnp.maximum(when, _PATIENCE))
+        is_open = stale | (status == UNFINISHED)
+        status = jnp.select([~is_open, stalled], [status, Status.STALLED], UNFINISHED).astype(jnp.int32)
+        moving, (direction, memory) = limits.allow(old) & (status == UNFINISHED), _direction(here, old)
+        move = functools.partial(take_step, here, direction, moving, moving & stale)
+        step = jax.lax.cond(any_replicate(moving), move, lambda: old.step)
+        advance(limits.bar)
+        growth = jnp.where(stale, 1, jnp.maximum(old.growth * jnp.abs(step.scale), 1))
+        failures = jnp.where((step.length == 0) & ~stale, old.failures + 1, 0)
+        progress = growth, failures, least, status, old.iterations + moving, old.pairs + 1
+        new = Ascent(step, here.image, here.mean, here.gradient, direction, *progress, None)
         return trees.where(limits.allow(old), new, old._replace(memory=None))._replace(memory=memory)
 
     return jax.lax.while_loop(lambda ascent: any_replicate(limits.allow(ascent)), iterate, start)
@@ -131,7 +116,7 @@ def _direction(here: Position, last: Ascent) -> tuple[Bins, Any]:
     uphill, memory = _optimiser().update(here.gradient / scale, memory, step * scale)
     weights = jnp.where(convex, memory.weights_memory, 0)
     direction = jnp.where(convex, uphill, here.gradient / scale) / -scale
-    direction = jnp.where(noise.at_domain_end(v, multiplier), jnp.maximum(direction, 0), direction)
+    direction = jnp.where(v <= noise.least_score() * multiplier, jnp.maximum(direction, 0), direction)
     return direction, memory._replace(params=None, updates=None, weights_memory=weights)
 
 
@@ -147,7 +132,7 @@ def _status(here: Position, tolerance: Scalar) -> tuple[Count, Flag]:
     # To second order, the image's squared relative error is at most multiplier * misfit / (4 total).
     # That vanishes at a point of 0 too, so the point's scale and the deviance are also tested.
     solved = (
-        (multiplier * here.misfit <= 2 * tolerance**2 * here.total)
+        (multiplier * here.misfit <= 4 * (_ACTIVE_SHARE * tolerance) ** 2 * here.total)
         & (here.scale_slope**2 <= tolerance**2 * here.scale_curvature)
         & (jnp.abs(here.misfit - 2 * here.total * here.scale_slope / multiplier) <= tolerance * noise.bound)
     )

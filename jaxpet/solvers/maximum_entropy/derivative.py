@@ -14,22 +14,26 @@ An exact fit and the maximum-likelihood image have only the first row, in the li
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from jaxpet._control import any_replicate
 from jaxpet.solvers.implicit import constant, with_implicit_derivatives
 from jaxpet.solvers.inputs import zero_invalid
+from jaxpet.solvers.iterate import Image, Scalar
+from jaxpet.solvers.maximum_entropy.noise import Flag
 from jaxpet.solvers.maximum_entropy.problem import Problem
-from jaxpet.solvers.maximum_entropy.regimes import Solution
-from jaxpet.solvers.maximum_entropy.state import Image, Regime, Scalar
+from jaxpet.solvers.maximum_entropy.regimes import Regime, Solution
 from jaxpet.solvers.result import Status
 
 # Powers of eps. The small `w`, relative to `F`, biases the result, and amplifies the solver's residual.
 _SMALL_WEIGHT, _RESIDUAL = 2 / 3, 0.8
-
+# A limit is off by about twice what doubling changes, and another right side may be a few times worse.
+_AGREEMENT = 2e-3
 # The image, the multiplier and the deviance.
 _Outputs = tuple[Image, Scalar, Scalar]
 
@@ -48,10 +52,7 @@ def _outputs(problem: Problem, solution: Solution) -> _Outputs:
 def _outputs_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Outputs, _Outputs]:
     problem, solution = primals
     image, multiplier, _ = outputs = _outputs(problem, solution)
-    changes = _changes(problem, tangents[0], solution._replace(image=image, multiplier=multiplier))
-    # An image that has not converged does not meet the conditions.
-    converged = (solution.status == Status.OK) | (solution.status == Status.INFEASIBLE)
-    return outputs, jax.tree.map(lambda change: change * jnp.where(converged, 1, jnp.nan), changes)
+    return outputs, _changes(problem, tangents[0], solution._replace(image=image, multiplier=multiplier))
 
 
 def _changes(problem: Problem, tangent: Problem, solution: Solution) -> _Outputs:
@@ -81,8 +82,7 @@ def _changes(problem: Problem, tangent: Problem, solution: Solution) -> _Outputs
     values, changes = eqx.filter_jvp(at_fixed_image, (problem,), (tangent,))
     g, log_measure, _, _ = values
     d_g, d_log_measure, d_deviance, d_bound = (
-        jnp.zeros_like(value) if change is None else change
-        for value, change in zip(values, changes, strict=True)
+        jnp.zeros_like(value) if d is None else d for value, d in zip(values, changes, strict=True)
     )
     # Maximum likelihood ignores the measure, and holds a voxel at 0 where the gradient is negative.
     log_ratio = jnp.where(infeasible, 0, centred(jnp.log(jnp.where(x > 0, x, 1)) - log_measure))
@@ -91,12 +91,25 @@ def _changes(problem: Problem, tangent: Problem, solution: Solution) -> _Outputs
     # The unknown is `u = dx / sqrt(x)`, which keeps the system symmetric and leaves a voxel of 0 at 0.
     root = jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)
     right_side = root * (d_g + jnp.where(infeasible, 0, w) * centred(d_log_measure))
+    diagonal = w + barrier + fisher_x
 
-    def matrix_times(u: Image) -> Image:
+    def matrix_times(u: Image, factor: Scalar | int = 1) -> Image:
         dx = root * u
         low_rank = ((1 + log_ratio) * dx.sum() + (log_ratio * dx).sum()) * per_total
-        return (w + barrier) * u + root * (fisher_times(dx) - w * low_rank)
+        return factor * ((w + barrier) * u - w * root * low_rank) + root * fisher_times(dx)
 
+    def is_at_limit() -> Flag:
+        """Whether the response to noise stays the same with `w` and the barrier doubled."""
+        noise = jax.random.normal(jax.random.key(0), mean.shape, mean.dtype) * jnp.sqrt(information)
+        probe, factors = root * problem.backproject(noise), jnp.array([1, 2], x.dtype)
+        responses = jax.lax.map(lambda k: _solve(partial(matrix_times, factor=k), probe, diagonal), factors)
+        once, twice = (root * per_total * response for response in responses)
+        return ((once - twice) ** 2).sum() <= _AGREEMENT**2 * (once**2).sum()
+
+    sound = jax.lax.cond(any_replicate(exact | infeasible), is_at_limit, lambda: True) | slack | active
+    sound &= (solution.status == Status.OK) | (solution.status == Status.INFEASIBLE)
+
+    # The second row fixes the part of `u` along `constraint`, and the first row the part across it.
     constraint = jnp.where(active, root * log_ratio, 0)
     normal = constraint * _reciprocal((constraint**2).sum())
 
@@ -104,31 +117,24 @@ def _changes(problem: Problem, tangent: Problem, solution: Solution) -> _Outputs
         return u - normal * (constraint * u).sum()
 
     along = normal * _reciprocal(2 * w) * (d_deviance - d_bound)
-    u = along + _solve(
-        lambda u: across(matrix_times(across(u))) + w * (u - across(u)),
-        jnp.where(slack, 0, across(right_side - matrix_times(along))),
-        diagonal=w + barrier + fisher_x,
-    )
+    rest = jnp.where(slack, 0, across(right_side - matrix_times(along)))
+    u = along + _solve(lambda u: across(matrix_times(across(u))) + w * (u - across(u)), rest, diagonal, sound)
     d_k = (normal * (matrix_times(u) - right_side)).sum() * _reciprocal(w)
     d_multiplier = jnp.where(active, solution.multiplier, 0) * (d_k + (root * u).sum() * per_total)
 
     # A slack bound leaves only the scale free, which keeps `x . g` at 0.
     d_log_scale = (x * (d_g + (g - fisher_x) * d_log_measure)).sum() * _reciprocal((x * fisher_x).sum())
     dx = jnp.where(slack, x * (d_log_measure + d_log_scale), root * u)
-    return dx, d_multiplier, jnp.select([active, exact], [d_bound, 0], d_deviance - 2 * (g * dx).sum())
+    d_deviance = jnp.select([active & sound, exact & sound], [d_bound, 0], d_deviance - 2 * (g * dx).sum())
+    return dx, d_multiplier, d_deviance
 
 
 def _reciprocal(values: Image) -> Image:
     return jnp.where(values > 0, 1 / jnp.where(values > 0, values, 1), 0)
 
 
-def _solve(product: Callable[[Image], Image], target: Image, diagonal: Image) -> Image:
+def _solve(product: Callable[[Image], Image], target: Image, diagonal: Image, sound: Any = True) -> Image:
     """The `u` with `product(u) = target`, as the derivative of that equation's root by its right side."""
     zeros, tolerance = jnp.zeros_like(target), float(jnp.finfo(target.dtype).eps) ** _RESIDUAL
-
-    def root(side: Image) -> Image:
-        return with_implicit_derivatives(
-            zeros, lambda u: product(u) - side, _reciprocal(diagonal), tolerance=tolerance
-        )
-
-    return jax.jvp(root, (zeros,), (target,))[1]
+    root = partial(with_implicit_derivatives, zeros, converged=sound, tolerance=tolerance)
+    return jax.jvp(lambda b: root(lambda u: product(u) - b, _reciprocal(diagonal)), (zeros,), (target,))[1]

@@ -1,7 +1,6 @@
 """The dual near one point: its derivatives, by autodiff on `dual`, and a line search with no projection."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxpet._control import any_replicate
 from jaxpet.solvers import trees
-from jaxpet.solvers.maximum_entropy.noise import Shift
+from jaxpet.solvers.iterate import Image, Scalar
+from jaxpet.solvers.maximum_entropy.noise import Bins, Count, Flag, Shift
 from jaxpet.solvers.maximum_entropy.problem import Point, Problem, dual
-from jaxpet.solvers.maximum_entropy.state import Bins, Count, Flag, Image, Scalar
 
 # Keeps Newton's step in the point's scale below 1 / 0.3, where the cost is almost linear in it.
 _SCALE_DAMPING = 0.3
@@ -28,69 +27,49 @@ _LONGEST_STEP = 16
 _TRIALS = 20
 
 
-@dataclass(frozen=True)
-class Position:
-    """A point whose margin is 0, and `cost`, which is minus the dual. Properties are cached."""
+class Position(NamedTuple):
+    """A point whose margin is 0, its image, and the derivatives there of the cost: minus the dual."""
 
     problem: Problem
     point: Point
     margin_slope: Scalar
+    total: Scalar
+    image: Image
+    mean: Bins
+    # By `v`, with `b` following it.
+    gradient: Bins
+    # How far `mean` is from the expected counts that the point implies, as a deviance.
+    misfit: Scalar
+    # By the scale of the whole point, which leaves the margin at 0.
+    scale_slope: Scalar
+    scale_curvature: Scalar
 
-    def cost(self, point: Point) -> Scalar:
-        return -dual(self.problem, point, self.margin_weight)
 
-    @functools.cached_property
-    def proportions(self) -> Image:
-        """The image, scaled to sum to 1."""
-        return -jax.grad(lambda b: dual(self.problem, self.point._replace(b=b)))(self.point.b)
+def evaluate(problem: Problem, point: Point, margin_slope: Scalar) -> Position:
+    """It takes one projection."""
+    noise, (cost, weight) = problem.noise, _cost_near(problem, point, margin_slope)
+    by_v, _, proportions = jax.grad(cost)(point)
+    total, projection = noise.total(weight, point.multiplier), problem.project(proportions)
+    image, mean = total * proportions, total * projection + noise.background
+    gradient = jnp.where(noise.free, by_v + projection, 0)
+    misfit = ((total * gradient) ** 2 / noise.variance(point.v, point.multiplier)).sum()
+    slope = (proportions * point.b).sum()
+    curvature = (proportions * (point.b - slope) ** 2).sum()
+    return Position(problem, point, margin_slope, total, image, mean, gradient, misfit, slope, curvature)
 
-    @functools.cached_property
-    def margin_weight(self) -> Scalar:
-        """The margin's multiplier: with it, a shift leaves the cost unchanged."""
-        return (self.problem.sensitivity * self.proportions).sum() / self.margin_slope
 
-    @functools.cached_property
-    def total(self) -> Scalar:
-        return self.problem.noise.total(self.margin_weight, self.point.multiplier)
+def _cost_near(problem: Problem, point: Point, margin_slope: Scalar) -> tuple[Callable[..., Scalar], Scalar]:
+    """The cost, and the margin's weight in it, with which a shift of this point leaves it unchanged."""
+    proportions = -jax.grad(lambda b: dual(problem, point._replace(b=b)))(point.b)
+    weight = (problem.sensitivity * proportions).sum() / margin_slope
+    return lambda point: -dual(problem, point, weight), weight
 
-    @functools.cached_property
-    def cost_by_v(self) -> Bins:
-        return jax.grad(lambda v: self.cost(self.point._replace(v=v)))(self.point.v)
 
-    @functools.cached_property
-    def projection(self) -> Bins:
-        return self.problem.project(self.proportions)
-
-    @functools.cached_property
-    def mean(self) -> Bins:
-        return self.total * self.projection + self.problem.noise.background
-
-    @functools.cached_property
-    def gradient(self) -> Bins:
-        """The cost's gradient by `v`, with `b` following it."""
-        return jnp.where(self.problem.noise.free, self.cost_by_v + self.projection, 0)
-
-    @functools.cached_property
-    def misfit(self) -> Scalar:
-        """How far the image's expected counts are from those that the point implies, as a deviance."""
-        variance = self.problem.noise.variance(self.point.v, self.point.multiplier)
-        return ((self.total * self.gradient) ** 2 / variance).sum()
-
-    @functools.cached_property
-    def scale_slope(self) -> Scalar:
-        """The cost's derivative when the whole point is scaled, which leaves the margin at 0."""
-        return (self.proportions * self.point.b).sum()
-
-    @functools.cached_property
-    def scale_curvature(self) -> Scalar:
-        return (self.proportions * (self.point.b - self.scale_slope) ** 2).sum()
-
-    def moved(self, direction: Point, length: Scalar, shift: Shift | None = None) -> tuple["Position", Shift]:
-        """The position after a step and a shift back to a margin of 0. A known `shift` saves finding it."""
-        v, multiplier, b = trees.add_scaled(self.point, length, direction)
-        shift = self.problem.noise.shift(v, multiplier) if shift is None else shift
-        point = Point(v - shift.amount, shift.multiplier, b - shift.amount * self.problem.sensitivity)
-        return Position(self.problem, point, shift.margin_slope), shift
+def _moved(here: Position, direction: Point, length: Scalar, shift: Shift | None) -> tuple[Point, Shift]:
+    """The point after a step and a shift back to a margin of 0. A known `shift` saves finding it."""
+    v, multiplier, b = trees.add_scaled(here.point, length, direction)
+    shift = here.problem.noise.shift(v, multiplier) if shift is None else shift
+    return Point(v - shift.amount, shift.multiplier, b - shift.amount * here.problem.sensitivity), shift
 
 
 class Step(NamedTuple):
@@ -108,12 +87,13 @@ def take_step(here: Position, change: Bins, wanted: Flag, refresh: Flag) -> Step
     The cost curves far less when the point is scaled than in any other way. So the direction is Newton's in
     the plane of `change` and the point itself, which takes that one small eigenvalue out of the problem.
     """
+    cost, weight = _cost_near(here.problem, here.point, here.margin_slope)
     # The change, shifted so that the margin stays 0 to first order.
     change = jnp.where(here.problem.noise.free, change, 0)
-    amount = (here.cost_by_v * change).sum() / -(here.margin_weight * here.margin_slope)
+    amount = (jax.grad(cost)(here.point).v * change).sum() / -(weight * here.margin_slope)
     back_projection = here.problem.backproject(jnp.where(refresh, here.point.v, change - amount))
     tangent = Point(change - amount, amount, back_projection)
-    product = jax.jvp(jax.grad(here.cost), (here.point,), (tangent,))[1]
+    product = jax.jvp(jax.grad(cost), (here.point,), (tangent,))[1]
     slope, curvature = (here.gradient * change).sum(), trees.inner(product, tangent)
     cross = (product.b * (here.point.b - here.scale_slope)).sum()
     by_scale = here.scale_curvature + _SCALE_DAMPING * jnp.abs(here.scale_slope) + jnp.finfo(slope.dtype).tiny
@@ -124,7 +104,7 @@ def take_step(here: Position, change: Bins, wanted: Flag, refresh: Flag) -> Step
 
     first_slope = of_change * slope + of_point * here.scale_slope
     length, shift = _search(here, direction, first_slope, wanted & ~refresh)
-    point = trees.where(length > 0, here.moved(direction, length, shift)[0].point, here.point)
+    point = trees.where(length > 0, _moved(here, direction, length, shift)[0], here.point)
     point = point._replace(b=jnp.where(refresh, tangent.b, point.b))
     of_change, of_point = (jnp.where(length > 0, length * part, 0) for part in (of_change, of_point))
     return Step(point, shift.margin_slope, of_change, 1 + of_point)
@@ -147,8 +127,8 @@ def _search(here: Position, direction: Point, first_slope: Scalar, wanted: Flag)
     longest = _TO_BOUNDARY * noise.longest_step(point.v, point.multiplier, direction.v, direction.multiplier)
 
     def attempt(search: _Search) -> _Search:
-        there, shift = here.moved(direction, search.trial)
-        slope = jax.jvp(there.cost, (there.point,), (direction,))[1]
+        there, shift = _moved(here, direction, search.trial, None)
+        slope = jax.jvp(_cost_near(here.problem, there, shift.margin_slope)[0], (there,), (direction,))[1]
         falling, flat = slope < 0, jnp.abs(slope) <= _FLAT_ENOUGH * -first_slope
         low, low_slope = below = trees.where(falling, (search.trial, slope), search.below)
         high, high_slope = above = trees.where(falling, search.above, (search.trial, slope))
@@ -164,6 +144,4 @@ def _search(here: Position, direction: Point, first_slope: Scalar, wanted: Flag)
     stay, running = (zero, Shift(zero, point.multiplier, here.margin_slope)), wanted & (first_slope < 0)
     bracket = (zero, first_slope), (zero + jnp.inf, zero)
     start = _Search(jnp.minimum(1, longest), *bracket, stay, running, jnp.int32(0))
-    return jax.lax.while_loop(
-        lambda search: any_replicate(search.running) & (search.trials < _TRIALS), attempt, start
-    ).best
+    return jax.lax.while_loop(lambda s: any_replicate(s.running) & (s.trials < _TRIALS), attempt, start).best

@@ -11,11 +11,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxpet._module import Module
 from jaxpet.models.likelihood import count_ratio, deviance
-from jaxpet.solvers.maximum_entropy.state import Bins, Scalar
+from jaxpet.solvers.iterate import Scalar
+
+Bins = Float[Array, "..."]
+Count = Int[Array, ""]
+Flag = Bool[Array, ""]
 
 # Newton's method for a total: its most steps, and the least share of the total that one step leaves.
 _TOTAL_STEPS, _LEAST_SHARE = 30, 0.05
@@ -68,13 +72,9 @@ class Noise(Module):
     def variance(self, v: Bins, multiplier: Scalar, mean: Bins | float = 0) -> Bins:
         """`-phi''(u)` in the free bins, and 1 in the others. With the image's `mean`, a safer step's."""
 
-    def within_domain(self, mean: Bins) -> Bins:
-        """A mean whose score does not round to the end of `phi`'s domain."""
-        return mean
-
-    def at_domain_end(self, v: Bins, multiplier: Scalar) -> Bool[Array, "..."]:
-        """The bins whose `v` may fall no further."""
-        return jnp.array(False)
+    def least_score(self) -> float:
+        """How low `u` may go in a free bin."""
+        return -jnp.inf
 
     def total(self, weight: Scalar, multiplier: Scalar) -> Scalar:
         """The image's sum, from the weight of the margin in the dual."""
@@ -109,15 +109,12 @@ class Poisson(Noise):
             value, slope = jax.jvp(inverse_gain, (total,), (total,))
             return total * jnp.maximum(1 + (1 - value) / slope, _LEAST_SHARE), total, steps + 1
 
-        def moving(state: tuple[Scalar, Scalar, Array]) -> Bool[Array, ""]:
+        def moving(state: tuple[Scalar, Scalar, Array]) -> Flag:
             total, previous, steps = state
-            return (jnp.abs(total - previous) > jnp.finfo(flat.dtype).eps ** 0.5 * total) & (
-                steps < _TOTAL_STEPS
-            )
+            return ((1 - previous / total) ** 2 > jnp.finfo(flat.dtype).eps) & (steps < _TOTAL_STEPS)
 
         zero = jnp.zeros((), flat.dtype)
-        positive = inverse_gain(zero) < 1
-        start = jnp.where(positive, self.counts.sum() / flat.sum(), 0)
+        start = jnp.where(inverse_gain(zero) < 1, self.counts.sum() / flat.sum(), 0)
         return jax.lax.while_loop(moving, improve, (start, zero, jnp.int32(0)))[0]
 
     def margin(self, v: Bins, multiplier: Scalar) -> Scalar:
@@ -138,16 +135,9 @@ class Poisson(Noise):
         inverse_ratio = multiplier / (multiplier + v)
         return jnp.where(self.free, jnp.maximum(self.counts * inverse_ratio, mean) * inverse_ratio, 1)
 
-    def within_domain(self, mean: Bins) -> Bins:
-        return jnp.where(self.free, jnp.minimum(mean, self.counts / self._least_ratio), mean)
-
-    def at_domain_end(self, v: Bins, multiplier: Scalar) -> Bool[Array, "..."]:
-        return v + multiplier <= self._least_ratio * multiplier
-
-    @property
-    def _least_ratio(self) -> float:
-        """The least `counts / mean`, which is `1 + u`, at which that sum keeps half of its digits."""
-        return float(jnp.finfo(self.counts.dtype).eps) ** 0.5
+    def least_score(self) -> float:
+        # There `1 + u` keeps half of its digits.
+        return float(jnp.finfo(self.counts.dtype).eps) ** 0.5 - 1
 
     def total(self, weight: Scalar, multiplier: Scalar) -> Scalar:
         return multiplier / weight

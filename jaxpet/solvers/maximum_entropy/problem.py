@@ -1,22 +1,21 @@
 """The maximum-entropy problem, with its Lagrangian and its dual as plain functions."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape, is_traced
 from jaxpet._module import Module
 from jaxpet.models import EmissionModel
 from jaxpet.models.likelihood import kl_terms
-from jaxpet.physics.terms import Term
 from jaxpet.solvers.inputs import checked_counts, inputs_are_valid, working_dtype, zero_invalid
-from jaxpet.solvers.maximum_entropy.noise import Gaussian, Noise, Poisson
-from jaxpet.solvers.maximum_entropy.state import Bins, Image, Scalar
-from jaxpet.solvers.result import count_unexplained
+from jaxpet.solvers.iterate import Image, Scalar
+from jaxpet.solvers.maximum_entropy.noise import Bins, Count, Flag, Gaussian, Noise, Poisson
+from jaxpet.solvers.result import Status, count_unexplained
 
 
 def relative_entropy(values: ArrayLike, measure: ArrayLike) -> Scalar:
@@ -60,8 +59,8 @@ class Problem(Module):
     sensitivity: Image
     unit: Scalar
     flat: Bins
-    valid: Bool[Array, ""]
-    unexplained_bins: Int[Array, ""]
+    valid: Flag
+    unexplained_bins: Count
 
     @staticmethod
     def of(
@@ -93,7 +92,7 @@ class Problem(Module):
         return problem
 
     @property
-    def sound(self) -> Bool[Array, ""]:
+    def sound(self) -> Flag:
         """False if the set-up showed that the operator has negative entries."""
         return all_nonnegative(self.flat, self.sensitivity)
 
@@ -120,18 +119,14 @@ def _checked_gaussian(model: EmissionModel, counts: ArrayLike, sigma: ArrayLike)
         # A sharded model's padding holds zeros.
         sigma = model.placed_counts(sigma, "sigma")
         sigma = jnp.where(model.place(np.ones((1,) * sigma.ndim, bool)), sigma, 1)
-    is_finite = jnp.isfinite(counts).all()
-    if not is_traced(is_finite) and not is_finite:
-        raise ValueError(
-            "`counts` holds NaN or infinite values. Replace them, and give those bins a large sigma."
-        )
-    is_positive = _is_positive(jnp.asarray(sigma, float))
-    if not is_traced(is_positive) and not is_positive:
+    if not is_traced(is_finite := jnp.isfinite(counts).all()) and not is_finite:
+        raise ValueError("`counts` holds NaN or infinite values. Replace them, and give them a large sigma.")
+    if not is_traced(is_positive := _is_positive(jnp.asarray(sigma, float))) and not is_positive:
         raise ValueError("`sigma` must be positive and finite. For an exact fit, pass `deviance=0`.")
     return counts, jnp.asarray(sigma, float)
 
 
-def _is_positive(values: Array | np.ndarray) -> Bool[Array, ""] | np.bool:
+def _is_positive(values: Array) -> Flag:
     return ((values > 0) & (values < np.inf)).all()
 
 
@@ -139,18 +134,16 @@ def _is_positive(values: Array | np.ndarray) -> Bool[Array, ""] | np.bool:
 def _set_up(
     model: EmissionModel, counts: Array, bound: Scalar, given: Image | None, sigma: Array | None
 ) -> Problem:
-    terms = [
-        part.expanded() if isinstance(part, Term) else part for part in (model.factors, model.background)
-    ]
-    model = eqx.tree_at(lambda model: [model.factors, model.background], model, terms)
     dtype = working_dtype(counts, given)
+    terms = [model.on_bins(term, dtype) for term in (model.factors, model.background)]
+    model = eqx.tree_at(lambda model: [model.factors, model.background], model, terms)
     sensitivity = model.sensitivity(dtype)
     measure = jnp.broadcast_to(model.field_of_view(), sensitivity.shape) if given is None else given
     measure = _proportions(jnp.where(sensitivity > 0, zero_invalid(measure, dtype), 0))
     valid = inputs_are_valid(model, bound, given) & (given is None or measure.any())
     flat = model.project(measure)
     unit = jnp.where(measure.any(), flat.sum(), 1)
-    background, bound = model.background.astype(dtype), bound.astype(dtype)
+    background, bound = terms[1], bound.astype(dtype)
     if sigma is None:
         valid &= all_nonnegative(counts)
         mean = flat + jnp.broadcast_to(background, flat.shape)
@@ -161,6 +154,21 @@ def _set_up(
         noise = Gaussian(counts.astype(dtype), background, bound, sigma.astype(dtype))
         unexplained = jnp.int32(0)
     return Problem(model, noise, measure, sensitivity / unit, unit, flat / unit, valid, unexplained)
+
+
+# The status of a stage that has work left.
+UNFINISHED = Status.ITERATION_LIMIT
+
+
+class Limits(NamedTuple):
+    """When to stop, and the progress bar to move meanwhile. `pairs` counts from the start of the run."""
+
+    pairs: Count
+    tolerance: Scalar
+    bar: Count | None
+
+    def allow(self, state: Any) -> Flag:
+        return (state.status == UNFINISHED) & (state.pairs < self.pairs)
 
 
 def lagrangian(problem: Problem, image: ArrayLike, multiplier: ArrayLike) -> Scalar:

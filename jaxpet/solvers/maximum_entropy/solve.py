@@ -14,17 +14,18 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxpet._checks import is_traced, positive_number, whole_number
 from jaxpet._progress import progress_bar
 from jaxpet.models import EmissionModel
+from jaxpet.solvers.checkpoint import Checkpoint
+from jaxpet.solvers.driver import CheckpointLike
 from jaxpet.solvers.implicit import constant
-from jaxpet.solvers.maximum_entropy.bound import MOST_ITERATIONS, search_bound, start_search
+from jaxpet.solvers.maximum_entropy.best_fit import MOST_ITERATIONS, search_bound, start_search
 from jaxpet.solvers.maximum_entropy.derivative import with_derivatives
-from jaxpet.solvers.maximum_entropy.problem import Problem
-from jaxpet.solvers.maximum_entropy.regimes import Solution, try_best_fit, try_dual, try_measure
-from jaxpet.solvers.maximum_entropy.state import UNFINISHED, Limits, Regime, Stages
+from jaxpet.solvers.maximum_entropy.problem import UNFINISHED, Limits, Problem
+from jaxpet.solvers.maximum_entropy.regimes import Regime, Solution, Stages, solve_regimes, try_measure
 from jaxpet.solvers.result import Reconstruction, Status, raise_on_failure, with_status
+from jaxpet.solvers.signature import sketch
 
-_TYPICAL_PAIRS = 50
-# No run is this long, and twice it is still an int32.
-_ENDLESS = 2**30 - 1
+# The pairs of a usual run, and more than any run's. Twice that is still an int32.
+_TYPICAL_PAIRS, _ENDLESS = 50, 2**30 - 1
 
 
 class MaxEntReconstruction(Reconstruction):
@@ -60,6 +61,7 @@ def maxent(
     tolerance: float = 1e-3,
     max_pairs: int = 5000,
     init: MaxEntReconstruction | None = None,
+    checkpoint: CheckpointLike = None,
     progress: bool | None = None,
 ) -> MaxEntReconstruction:
     """The image of most entropy relative to `measure`, among those whose deviance is at most `deviance`.
@@ -78,6 +80,7 @@ def maxent(
         max_pairs: A cap on the projection pairs, apart from those for a default bound.
         init: An earlier result, which `max_pairs` then adds to. The image is that of one longer run. Under
             tracing, or with a result of other arguments, the earlier pairs are spent again.
+        checkpoint: A path or a `Checkpoint`, whose `every` counts pairs. The same call goes on from the file.
         progress: Whether to show a progress bar. By default long runs do. Traced runs never do.
 
     A bound that cannot be met gives the maximum-likelihood image with `Status.INFEASIBLE`. Outside `jit` and
@@ -105,63 +108,54 @@ def maxent(
     is_zero = [False, True] if is_traced(deviance) else [deviance is not None and np.asarray(deviance) == 0]
     inputs = (problem, deviance is None, tolerance, problem.unit.dtype.itemsize)
     stages, spent = Stages(_resumed(init, inputs)), jnp.int32(0)
+    if checkpoint is not None:
+        if is_traced(problem, init):
+            raise ValueError("A traced run cannot save a checkpoint. Call it outside `jit` and `vmap`.")
+        checkpoint, method = Checkpoint.of(checkpoint), f"maxent, bound {deviance}, tolerance {tolerance}"
+        stages.file = checkpoint.open(method, counts, partial(_signature, problem))
+        stages.every = checkpoint.interval(model)
 
     with progress_bar("Max-ent", None, problem.flat.size * _TYPICAL_PAIRS, progress, problem) as bar:
         limits = Limits(jnp.int32(MOST_ITERATIONS), jnp.asarray(tolerance, problem.unit.dtype), bar)
         if deviance is None:
             search = stages.run("bound", partial(start_search, whole), partial(search_bound, whole), limits)
-            posed, problem, spent = (
-                posed.with_bound(search.bound),
-                problem.with_bound(search.bound),
-                search.pairs,
-            )
-        limits = limits._replace(
-            pairs=jnp.maximum(spent, jnp.int32(0) if init is None else init.pairs) + max_pairs
-        )
+            posed, problem = (part.with_bound(search.bound) for part in (posed, problem))
+            spent = search.pairs
+        earlier = jnp.int32(0) if init is None else init.pairs
+        limits = limits._replace(pairs=jnp.maximum(spent, earlier) + max_pairs)
         solution = try_measure(problem, whole.unexplained_bins, spent)
-        for zero in is_zero:
-            solution = try_dual(
-                problem, solution, limits, stages, Regime.EXACT_FIT if zero else Regime.ACTIVE
-            )
-        result = _result(posed, try_best_fit(problem, solution, limits, stages))
+        result = _result(posed, solve_regimes(problem, solution, limits, stages, is_zero), whole)
     if not is_traced(result) and int(result.status) == UNFINISHED:
-        result = dataclasses.replace(result, state=(inputs, stages.arrays))
+        result = dataclasses.replace(result, state=(inputs, stages.states))
     _warn(raise_on_failure(result))
     return result
 
 
-def _resumed(init: MaxEntReconstruction | None, inputs: Any) -> dict[str, list[Array]]:
+def _resumed(init: MaxEntReconstruction | None, inputs: Any) -> dict[str, Any]:
     """The stages of `init`, if it is known to have had these inputs. A run without them is only longer."""
     if init is None or init.state is None or is_traced(init, inputs):
         return {}
     (old, old_layout), (new, layout) = jax.tree.flatten(init.state[0]), jax.tree.flatten(inputs)
-    if old_layout != layout or not all(map(_equal, old, new)):
-        return {}
+    is_readable = all(getattr(leaf, "is_fully_addressable", True) for leaf in new)
+    is_same = is_readable and old_layout == layout and all(map(np.array_equal, old, new))
     # A copy, since L-BFGS overwrites its memory.
-    return jax.device_put(init.state[1], may_alias=False)
+    return jax.device_put(init.state[1], may_alias=False) if is_same else {}
 
 
-def _equal(old: Any, new: Any) -> bool:
-    return getattr(new, "is_fully_addressable", True) and np.array_equal(old, new)
+def _signature(problem: Problem) -> Array:
+    parts = problem.unit, problem.measure, problem.sensitivity, problem.flat, problem.noise.background
+    return jnp.stack([sketch(part) for part in (*parts, getattr(problem.noise, "sigma", problem.unit))])
 
 
 @eqx.filter_jit
-def _result(problem: Problem, solution: Solution) -> MaxEntReconstruction:
+def _result(problem: Problem, solution: Solution, whole: Problem) -> MaxEntReconstruction:
     image, multiplier, deviance = with_derivatives(problem, solution)
     image = jnp.where(problem.sound, image / constant(problem.unit), jnp.nan)
     image, status = with_status(image, problem.valid, solution.status)
-    return MaxEntReconstruction(
-        image=image,
-        history=None,
-        status=status,
-        iterations=solution.iterations,
-        unexplained_bins=problem.unexplained_bins,
-        multiplier=multiplier,
-        deviance=deviance,
-        bound=problem.noise.bound,
-        regime=solution.regime,
-        pairs=solution.pairs,
-    )
+    deviance = jnp.where(problem.unexplained_bins > whole.unexplained_bins, jnp.inf, deviance)
+    common = image, None, status, solution.iterations, problem.unexplained_bins
+    own = multiplier, deviance, problem.noise.bound, solution.regime, solution.pairs
+    return MaxEntReconstruction(*common, *own)
 
 
 def _warn(result: MaxEntReconstruction) -> None:
