@@ -12,17 +12,18 @@ import jax
 from jaxpet.geometry import ImageGrid, SinogramGeometry
 from jaxpet.geometry.sinogram import Geometry
 from jaxpet.pipeline.measurement import Binning
+from jaxpet.pipeline.methods import check_settings
 from jaxpet.pipeline.settings import Settings
 
 _FLOAT_BYTES = 4
 # Python, JAX and compiled programs.
 _PROGRAM_BYTES = 0.5e9
-_BYTES_FOR_AN_EVENT = 110
-# Float arrays that exist at once, of the size of the image, of a subset, and of a sinogram without TOF.
-_IMAGES = {"osem": 8, "mlem": 8, "map": 16, "maxent": 30}
-_SUBSETS_HELD = {"osem": 4, "mlem": 4, "map": 4, "maxent": 12}
-_LINE_ARRAYS = 1
-_USUAL_SUBSETS = 21
+_BYTES_FOR_AN_EVENT = 100
+# How many arrays exist at once, of the size of the image and of the bins that are projected together.
+_IMAGES = {"osem": 8, "mlem": 8, "map": 16, "maxent": 16}
+_PROJECTIONS, _MAXENT_SINOGRAMS = 4, 36
+# The solvers' own limits: on their default subsets, and on the bins that they project together.
+_MOST_SUBSETS, _FEWEST_VIEWS, _BINS_AT_ONCE = 24, 6, 2**27
 
 
 def estimate_memory(
@@ -44,14 +45,15 @@ def estimate_memory(
         events: How many there are, if they are reconstructed in list mode.
         histogram: Whether a list is counted into the bins, so that those are in memory and not in a file.
     """
-    bins, lines = math.prod(geometry.shape), math.prod(geometry.with_tof(None).shape)
-    if algorithm in ("mlem", "maxent"):
-        subsets = 1
-    subsets = subsets or max(1, min(_USUAL_SUBSETS, geometry.views // 6))
+    check_settings(algorithm)
+    bins, usual = math.prod(geometry.shape), max(1, min(_MOST_SUBSETS, geometry.views // _FEWEST_VIEWS))
+    subsets = 1 if algorithm in ("mlem", "maxent") else subsets or usual
     # A sinogram's subsets each keep their sensitivity, and a list's share one.
     floats = math.prod(grid.shape) * (_IMAGES[algorithm] + (subsets if events is None else 0))
-    if events is None:
-        floats += _SUBSETS_HELD[algorithm] * bins / subsets + _LINE_ARRAYS * lines + histogram * bins
+    if algorithm == "maxent":
+        floats += _MAXENT_SINOGRAMS * bins
+    elif events is None:
+        floats += _PROJECTIONS * min(bins / subsets, _BINS_AT_ONCE) + histogram * bins
     return _PROGRAM_BYTES + _FLOAT_BYTES * floats + _BYTES_FOR_AN_EVENT * (events or 0)
 
 

@@ -169,3 +169,15 @@ def test_info_describes_a_ct(jaxpet, tmp_path):
     write_dicom(tmp_path / "ct", np.zeros((2, 3, 4)), np.zeros(3), np.eye(3)[::-1], Modality="CT", KVP=120)
     printed = jaxpet("info", "ct")
     assert "DICOM image" in printed and "2 x 3 x 4" in printed and "HU, at 120 kVp" in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [("--no-list-mode --voxel-mm 8", "--list-mode"), ("--algorithm maxent --voxel-mm 8", "`--algorithm osem`")],
+)
+def test_a_list_that_cannot_fit_in_memory_is_refused_before_it_is_read(jaxpet, mmr_list, monkeypatch, options, advice):
+    monkeypatch.setattr("jaxpet.pipeline.memory.machine_memory", lambda: 1e9)
+    monkeypatch.delattr("jaxpet.pipeline.reconstruction.read_measurement")
+    monkeypatch.setattr("jaxpet.pipeline.memory._PROGRAM_BYTES", 0)
+    message = jaxpet("reconstruct", "scan.l.hdr", *options.split(), status=1)
+    assert "the machine has 1 GB" in message and advice in message
