@@ -128,7 +128,8 @@ def errors(case: Case, **options: object) -> np.ndarray:
     model, counts, prior, _, phantom = scan_3d(case)
     background = binary_erosion(phantom.regions["background" if case.phantom == "nema" else "white_matter"])
     regions = {name: mask for name, mask in phantom.regions.items() if name.startswith(REGIONS)}
-    images = jp.map_estimate(model, counts, prior, PASSES, record=image_of, progress=False, **options).history
+    options = {"passes": PASSES, "tolerance": 0, "record": image_of, "progress": False} | options
+    images = jp.map_estimate(model, counts, prior, **options).history
     return np.asarray(worst_errors(images, reference(case), phantom.mu > 0, background, regions))
 
 
@@ -139,10 +140,12 @@ def passes_needed(errors: np.ndarray) -> str:
 
 
 def svrg() -> None:
-    print(f"| Problem | Passes | Error at 10 | Error at {PASSES} | Passes from OSEM |")
+    print("| Problem | Passes needed | From OSEM | Passes taken by default | Error then |")
     for case in CASES:
         cold, warm = errors(case), errors(case, init=scan_3d(case).start)
-        print(f"| {case} | {passes_needed(cold)} | {cold[9]:.2f} | {cold[-1]:.2f} | {passes_needed(warm)} |")
+        taken = int(jp.map_estimate(*scan_3d(case)[:3], progress=False).iterations)
+        error = errors(case, passes=taken)[-1]
+        print(f"| {case} | {passes_needed(cold)} | {passes_needed(warm)} | {taken} | {error:.2f} |")
 
 
 def bsrem() -> None:
@@ -158,7 +161,7 @@ def cost() -> None:
     model, counts, prior, *_ = scan_3d(CASES[0])
     runs: dict[str, Callable[[], jp.Reconstruction]] = {
         "OSEM": lambda: jp.osem(model, counts, 24, 10, progress=False),
-        "MAP": lambda: jp.map_estimate(model, counts, prior, 10, progress=False),
+        "MAP": lambda: jp.map_estimate(model, counts, prior, 10, tolerance=0, progress=False),
     }
     best = dict.fromkeys(runs, np.full(2, np.inf))
     for _, (name, run) in itertools.product(range(6), runs.items()):
@@ -174,7 +177,7 @@ def scan_2d() -> Scan:
 
 def memory() -> None:
     model, counts, prior, *_ = scan_2d()
-    for passes in (10, 1000):
+    for passes in (50, 1000):
         total = jax.grad(lambda y, passes=passes: jp.map_estimate(model, y, prior, passes).image.sum())
         size = jax.jit(total).lower(counts).compile().memory_analysis().temp_size_in_bytes
         print(f"Gradient after {passes} passes: {size} bytes of working memory")

@@ -153,7 +153,7 @@ def main(
     check_writable([save] if save else [], overwrite)
     weights_key, data_key = jax.random.split(jax.random.key(TRAINING_SEED))
     kind = jp.nn.UnrolledEM if architecture == Architecture.EM else jp.nn.LearnedPrimalDual
-    net = kind(GRID.ndim, key=weights_key)
+    net = kind(GRID.ndim, start_iterations=6, start_subsets=24, key=weights_key)
     net = jp.nn.load(load, net) if load else net
     print(
         f"{kind.__name__} with {sum(w.size for w in jax.tree.leaves(net)):,} weights, jax {jax.__version__}"

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxpet._checks import check_shape, is_traced, whole_number
 from jaxpet._control import dry_run
+from jaxpet._module import Module
 from jaxpet._progress import is_compiling, progress_bar
 from jaxpet.models import Model
 from jaxpet.models.base import check_model
@@ -62,10 +63,11 @@ def solve(
 
 
 class Scan(NamedTuple):
-    """A caller's arguments, checked. `given_counts` are the counts as they were passed."""
+    """A caller's arguments, checked. A list of events may have been padded, unlike the `given` ones."""
 
     model: Model
     counts: Array | Term
+    given_model: Model
     given_counts: Any
     start: Array | None
     earlier: Reconstruction | None
@@ -86,12 +88,12 @@ class Scan(NamedTuple):
         start, earlier = checked_start(model, init), init if isinstance(init, Reconstruction) else None
         if stays_on_host(model, counts):
             check_shape("counts", counts, model.data_shape)
-            return cls(model, HostArray("counts", counts, model), counts, start, earlier, record, stop)
-        placed = checked_counts(model, counts)
+            return cls(model, HostArray("counts", counts, model), model, counts, start, earlier, record, stop)
+        data = model, checked_counts(model, counts)
         # A caller's own function may pair the means with arrays of the list's length.
-        if record is None and stop is None:
-            model, placed = padded(model, placed)
-        return cls(model, placed, counts, start, earlier, record, stop)
+        if record is None and isinstance(stop, Module | None):
+            data = padded(*data)
+        return cls(*data, model, counts, start, earlier, record, stop)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -181,7 +183,7 @@ def drive(
 
 
 def pose(scan: Scan, method: Method, prior: Prior | None) -> Problem:
-    subsets = method.count(scan.model)
+    subsets = method.count(scan.given_model)
     found = survey(scan.model, scan.counts, subsets, scan.dtype)
     prior = None if prior is None else prior.within(found.sensitivity > 0)
     return Problem(scan.model, scan.counts, prior, found, subsets, scan.start is not None)

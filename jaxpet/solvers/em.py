@@ -172,7 +172,7 @@ def streamed_osem(
 
 def default_subsets(scan: Scan) -> Count:
     """How many subsets `osem` takes of a scan."""
-    return safe_subsets(scan.model, total_counts(scan.counts, scan.dtype), most_subsets(scan.model))
+    return safe_subsets(scan.model, total_counts(scan.counts, scan.dtype), most_subsets(scan.given_model))
 
 
 def _osem(
@@ -186,7 +186,7 @@ def _osem(
     enough = None
     if subsets is not None:
         method, passes = EM(subsets=subsets), _TEXTBOOK_PASSES
-        warn_if_sparse(scan.model, scan.counts, method.count(scan.model))
+        warn_if_sparse(scan.model, scan.counts, method.count(scan.given_model))
     elif is_traced(safe := default_subsets(scan)):
         method, passes = _MergingEM(), DEFAULT_UPDATES
         enough = -(-DEFAULT_UPDATES // safe) if iterations is None else None

@@ -206,11 +206,9 @@ def test_progress_jit_vmap_grad_and_statuses(case, capsys):
     run = jax.jit(jax.vmap(jax.value_and_grad(loss, has_aux=True)))
     (values, results), slopes = run(jnp.array([1, 1 + step, 1 - step, -1]))
     assert capsys.readouterr().err == ""
+    # A decaying step is too slow for this tolerance.
+    assert eager.status == jp.Status.OK or solver == "bsrem"
     assert results.status[0] == eager.status and results.history.shape == (4, passes)
     np.testing.assert_allclose(results.image[0], eager.image, rtol=1e-3)
     assert results.status[3] == jp.Status.INVALID_INPUT and not results.image[3].any() and slopes[3] == 0
-    if eager.status == jp.Status.OK:
-        np.testing.assert_allclose(slopes[0], (values[1] - values[2]) / (2 * step), rtol=1e-2)
-    else:
-        # A decaying step is slow, and derivatives are those of the maximum or none.
-        assert solver == "bsrem" and eager.status == jp.Status.ITERATION_LIMIT and np.isnan(slopes[0])
+    np.testing.assert_allclose(slopes[0], (values[1] - values[2]) / (2 * step), rtol=1e-2)

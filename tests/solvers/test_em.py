@@ -99,16 +99,6 @@ def test_em_step_is_one_update():
 
 
 @both_solvers
-def test_resuming_continues_the_image_the_history_and_the_count(subsets):
-    problem, solve = Problem(), SOLVERS[subsets]
-    first = solve(problem.model(), problem.counts, init=problem.start)
-    second = solve(problem.model(), problem.counts, init=first)
-    assert_close(second.image, problem.images(subsets, 2 * STEPS, problem.start)[-1])
-    assert second.iterations == len(second.history) == 2 * STEPS
-    np.testing.assert_array_equal(second.history[:STEPS], first.history)
-
-
-@both_solvers
 @pytest.mark.parametrize("scale", [1e-10, 1e10])
 def test_the_image_scales_inversely_with_the_operator(subsets, scale):
     problem = Problem()

@@ -24,6 +24,21 @@ def test_first_and_second_derivatives_in_both_modes(float64):
     np.testing.assert_allclose(hessian, np.diag(-2 / 9 * safe[0] ** (-5 / 3)), atol=1e-9)
 
 
+def test_a_failed_solve_gives_nan_and_a_large_one_succeeds():
+    curvatures = jnp.geomspace(0.1, 1, 200_000)
+
+    def total(target, steps):
+        solution = constant(target / curvatures)
+        ones = jnp.ones_like(solution)
+        return with_implicit_derivatives(
+            solution, lambda x: curvatures * x - target, ones, max_steps=steps
+        ).sum()
+
+    gradient = jax.jit(jax.grad(total), static_argnums=1)
+    np.testing.assert_allclose(gradient(curvatures, 100), 1 / curvatures, rtol=1e-3)
+    assert np.isnan(gradient(curvatures, 3)).all()
+
+
 def test_coupled_pytree_in_any_unit():
     matrix = np.array([[2.0, 1, 0], [1, 3, 1], [0, 1, 4]], np.float32)
 

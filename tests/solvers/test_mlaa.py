@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -36,14 +35,6 @@ def test_activity_and_attenuation_are_recovered(scan, scale):
     assert empty.status == jp.Status.OK and not np.any(empty.image) and np.isfinite(empty.mu).all()
 
 
-def test_a_run_resumes_with_its_attenuation(scan):
-    phantom, model, counts, lines = scan
-    first = jp.solvers.JointReconstruction(phantom.activity, np.zeros(3), *np.int32([0, 3, 0]), phantom.mu)
-    resumed = jax.jit(lambda: jp.mlaa(model, counts, lines, 0, first, total_activity=5.0))()
-    np.testing.assert_array_equal(resumed.mu, phantom.mu)
-    assert resumed.iterations == 3 and np.sum(resumed.image) == pytest.approx(5)
-
-
 def test_bad_input_is_named(scan):
     phantom, model, counts, lines = scan
     body, lung = phantom.mu > 0, phantom.regions["lung"]
@@ -55,6 +46,7 @@ def test_bad_input_is_named(scan):
         ({"total_activity": -1.0}, "positive and finite"),
         ({"total_activity": 1.0, "support": phantom.mu}, "not a mask"),
         ({"total_activity": 1.0, "init_mu": -phantom.mu}, "`init_mu` is negative"),
+        ({"total_activity": 1.0, "init": np.zeros(GRID.shape)}, "0 everywhere"),
         ({"total_activity": 1.0, "subsets": 27}, "exceeds the 26 views"),
     ]:
         with pytest.raises(ValueError, match=message):

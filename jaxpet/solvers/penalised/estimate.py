@@ -12,15 +12,15 @@ from jaxtyping import ArrayLike
 from jaxpet._checks import check_nonnegative, check_shape, is_traced, whole_number
 from jaxpet.models import Model
 from jaxpet.priors import Function, Prior
-from jaxpet.solvers.driver import CheckpointLike, Scan, drive, penalty_is_traced, pose
-from jaxpet.solvers.implicit import constant, with_implicit_derivatives
+from jaxpet.solvers.driver import CheckpointLike, Scan, drive, penalty_is_traced
+from jaxpet.solvers.implicit import constant
 from jaxpet.solvers.iterate import Image, Record, Scalar, Stop
+from jaxpet.solvers.penalised.derivatives import MOST_PASSES, with_derivatives
 from jaxpet.solvers.penalised.optimiser import Optimiser
 from jaxpet.solvers.penalised.svrg import SVRG
-from jaxpet.solvers.problem import Method, Problem
-from jaxpet.solvers.result import Reconstruction, Status, has_no_image, raise_on_failure
+from jaxpet.solvers.problem import Method
+from jaxpet.solvers.result import Reconstruction, Status, raise_on_failure
 
-MOST_PASSES = 1000
 # A network has no maximum to converge to.
 _NETWORK_PASSES = 25
 
@@ -61,7 +61,7 @@ def map_estimate(
 
     The status is `OK` once the residual is under the tolerance, and `ITERATION_LIMIT` if the passes run out.
     The image's derivatives, by the counts and by every array in the model and the prior, are those of the
-    maximum. They are NaN if the run or their own linear solve did not converge. The history has none.
+    maximum. They are NaN if the image is over 1% from it, or if they cannot be found to that accuracy.
 
     Args:
         model: A model of a sinogram or of list-mode events.
@@ -104,9 +104,7 @@ def map_estimate(
     else:
         # The conversion also finds the arrays that a prior or `record` closes over.
         result, end = constant(eqx.filter_closure_convert(lambda: run()[:2]))()
-        problem = pose(scan, SVRG(1), prior)
-        image = _with_derivatives(problem, method.image(end.state), result)
-        result = eqx.tree_at(lambda r: r.image, result, image)
+        result = eqx.tree_at(lambda r: r.image, result, with_derivatives(scan, prior, result))
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     residual = jnp.full((), jnp.inf, scan.dtype) if end.residual is None else end.residual.value
     result = MapReconstruction(**fields, residual=residual)
@@ -116,22 +114,6 @@ def map_estimate(
 
 def _no_penalty(_image: Image) -> float:
     return 0.0
-
-
-def _with_derivatives(problem: Problem, solution: Image, result: Reconstruction) -> Image:
-    """The result's image, with the derivatives that keep the gradient at 0 where it is not empty."""
-    fixed, has_image = constant(problem), ~has_no_image(result.status)
-    solution = jnp.where(has_image, jnp.where(fixed.sensitivity > 0, result.image, solution), 0)
-    scale = fixed.preconditioner(solution)
-    # Not every method reaches 0 exactly, so a voxel that one more step would empty counts as empty.
-    free = has_image & (solution > 0) & (solution + scale * fixed.gradient(fixed.at(solution)) > 0)
-    solution = with_implicit_derivatives(
-        solution,
-        lambda image: -problem.gradient(problem.at(image)),
-        jnp.where(free, scale, 0),
-        converged=result.status != Status.ITERATION_LIMIT,
-    )
-    return jnp.where(fixed.sensitivity > 0, solution, 0)
 
 
 def _warn(result: MapReconstruction, was_left_to_converge: bool) -> None:
