@@ -36,9 +36,9 @@ def maximum(model, counts, matrix, prior):
     unit = matrix.sum(axis=0) ** -0.5
 
     def loss(scaled):
-        image, mean = scaled * unit, matrix @ (scaled * unit) + background
+        image, mean = scaled * unit, np.einsum("ij,j", matrix, scaled * unit) + background
         value, gradient = penalty(prior, jnp.asarray(image.reshape(GRID.shape)))
-        gradient = (1 - counts / mean) @ matrix + np.ravel(gradient)
+        gradient = np.einsum("i,ij", 1 - counts / mean, matrix) + np.ravel(gradient)
         return kl_div(counts, mean).sum() + float(value), gradient * unit
 
     with jax.enable_x64(True):
@@ -79,10 +79,10 @@ def test_a_derivative_is_right_or_nan(scan):
         return jax.value_and_grad(total)(1.0)
 
     beta = 0.01 * model.sensitivity().mean()
-    value, slope = value_and_slope(beta, 3e-3)
+    value, slope = map(float, value_and_slope(beta, 3e-3))
     assert slope == pytest.approx(-value, rel=0.01)
     assert np.isnan(value_and_slope(beta, 1e9)[1])
-    value, slope = value_and_slope(0 * beta, 3e-3)
+    value, slope = map(float, value_and_slope(0 * beta, 3e-3))
     assert np.isnan(slope) or slope == pytest.approx(-value, rel=0.01)
 
 
