@@ -94,7 +94,7 @@ def _conjugate_gradients(
     operator = lineax.FunctionLinearOperator(product, structure, lineax.positive_semidefinite_tag)
     # Lineax calls a curvature under `200 eps n` singular, which in float32 is all of a large image's.
     # A constant preconditioner changes no step, and brings that limit down to `100 eps`.
-    constant = lineax.IdentityLinearOperator(structure) * (2.0 * target.size)
+    constant = lineax.IdentityLinearOperator(structure) * jnp.asarray(2 * target.size, target.dtype)
     found = lineax.linear_solve(
         operator,
         jnp.where(converged, target / jnp.where(size > 0, size, 1), 0),
