@@ -35,7 +35,7 @@ def layout(rings: int) -> tuple[jp.SinogramGeometry, jp.ImageGrid]:
     if rings < RINGS:
         z = np.array(scanner.ring_z_mm[:rings])
         scanner = dataclasses.replace(
-            scanner, ring_z_mm=tuple(z - z.mean()), crystals_per_block=None, name=""
+            scanner, ring_z_mm=tuple((z - z.mean()).tolist()), crystals_per_block=None, name=""
         )
     grid = jp.ImageGrid((2 * rings - 1, 215, 215), 2.78)
     return jp.SinogramGeometry(scanner, 415, tof=TOF), grid

@@ -41,8 +41,8 @@ def overview(scan: ReconstructedScan, title: str = "") -> Figure:
 def scale_top(image: Float[np.ndarray, "..."]) -> float:
     """A top for the colour scale that shows the body, and lets a hot spot such as the bladder saturate."""
     values = image[image > 0].astype(float)
-    # A fifth of the activity lies below this. That leaves out the air, however much of the image it fills.
-    body = np.quantile(values, 0.2, weights=values, method="inverted_cdf")
+    # A third of the activity lies below this. That leaves out the air and its scatter, however wide.
+    body = np.quantile(values, 1 / 3, weights=values, method="inverted_cdf")
     bright = np.quantile(values[values >= body], 0.98)
     return float(min(_HEADROOM * bright, _MOST_CONTRAST * body, values.max()))
 
