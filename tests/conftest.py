@@ -13,6 +13,15 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def released_programs():
+    """Each compiled program keeps memory mappings, of which Linux allows a process only 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 20_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def reference_data():
     folder = os.environ.get("JAXPET_REFERENCE_DATA")

@@ -13,17 +13,14 @@ from jaxtyping import Array, Float, Int
 from jaxpet import io
 from jaxpet._checks import check_nonnegative
 from jaxpet._mapped import slabs
-from jaxpet.geometry import ImageGrid
 from jaxpet.geometry.sinogram import Geometry
 from jaxpet.io.files import PathLike
 from jaxpet.io.summary import describe_acquisition
-from jaxpet.models import EmissionModel
-from jaxpet.models.streaming import HostArray
+from jaxpet.physics.host_array import HostArray
 from jaxpet.physics.terms import PerBin, Term, plus, times
 from jaxpet.pipeline.matching import averaged_into, same_lines, summed_into
 from jaxpet.pipeline.measurement import Measurement
 from jaxpet.pipeline.settings import NumberOrFile
-from jaxpet.projectors import projector
 
 # Brings values from their own geometry into another.
 Fit = Callable[[np.ndarray, Geometry, Geometry], np.ndarray]
@@ -120,9 +117,7 @@ def _read(
     if frame is not None:
         _check_frame(label, sinogram.acquisition, frame)
     if values.size > _MOST_LOADED and own.tof and geometry.tof and _same_bins(own, geometry):
-        # The model says only how the bins are laid out.
-        layout = EmissionModel(projector(geometry, ImageGrid((5,) * (len(own.shape) - 1), 10.0)))
-        on_disk = HostArray(label, values, layout)
+        on_disk = HostArray(label, values, geometry.shape)
         return _Inverse(on_disk) if inverted else on_disk
     for where in slabs(values, values.ndim - 1):
         check_nonnegative(label, values[where], _AT_LEAST_ZERO)

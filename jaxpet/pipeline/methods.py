@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
@@ -10,6 +11,7 @@ from jaxtyping import ArrayLike
 from jaxpet import priors, solvers
 from jaxpet._checks import whole_number
 from jaxpet.geometry import ImageGrid
+from jaxpet.io.checkpoint import stored_schedule
 from jaxpet.models import Model
 from jaxpet.solvers import Checkpoint, Reconstruction, Status
 from jaxpet.solvers.driver import CheckpointLike, Scan
@@ -57,7 +59,7 @@ def solve(
     stored = None
     if checkpoint is not None:
         checkpoint = dataclasses.replace(Checkpoint.of(checkpoint), report=lambda text: say("resumed", text))
-        if (stored := checkpoint.schedule()) is not None:
+        if (stored := stored_schedule(Path(checkpoint.path))) is not None:
             subsets, iterations = subsets or stored.osem_subsets, iterations or stored.passes
 
     if algorithm == "maxent":

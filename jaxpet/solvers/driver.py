@@ -1,5 +1,6 @@
 """The one driver of all iterative methods: checks, the loop over passes, its history, and the status."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,15 +15,17 @@ from jaxpet._checks import check_shape, is_traced, whole_number
 from jaxpet._control import dry_run
 from jaxpet._module import Module
 from jaxpet._progress import is_compiling, progress_bar
+from jaxpet.io.checkpoint import CheckpointFile, describe_run
 from jaxpet.models import Model
 from jaxpet.models.base import check_model
 from jaxpet.models.padding import padded
-from jaxpet.models.streaming import HostArray, stays_on_host
+from jaxpet.models.streaming import stays_on_host
+from jaxpet.physics.host_array import HostArray
 from jaxpet.physics.terms import Term
 from jaxpet.priors import Prior
 from jaxpet.priors.base import check_scalar
 from jaxpet.solvers import passes as steps
-from jaxpet.solvers.checkpoint import Checkpoint, CheckpointFile, describe_run
+from jaxpet.solvers.checkpoint import Checkpoint
 from jaxpet.solvers.inputs import check_callbacks, checked_counts, checked_start, working_dtype
 from jaxpet.solvers.iterate import Record, Scalar, Stop, log_likelihood_of
 from jaxpet.solvers.passes import Plan, Run
@@ -88,11 +91,12 @@ class Scan(NamedTuple):
         start, earlier = checked_start(model, init), init if isinstance(init, Reconstruction) else None
         if stays_on_host(model, counts):
             check_shape("counts", counts, model.data_shape)
-            return cls(model, HostArray("counts", counts, model), model, counts, start, earlier, record, stop)
-        data = model, checked_counts(model, counts)
-        # A caller's own function may pair the means with arrays of the list's length.
-        if record is None and isinstance(stop, Module | None):
-            data = padded(*data)
+            data = model, HostArray("counts", counts, model.data_shape, model.operator.view_axis)
+        elif record is None and isinstance(stop, Module | None):
+            data = padded(model, checked_counts(model, counts))
+        else:
+            # A caller's own function may pair the means with arrays of the list's length.
+            data = model, checked_counts(model, counts)
         return cls(*data, model, counts, start, earlier, record, stop)
 
     @property
@@ -131,20 +135,12 @@ def drive(
     plan = Plan(method, scan.record, scan.stop, tolerance)
     run = steps.begin(problem, plan, scan.start, None if scan.earlier is None else scan.earlier.state)
     if method.is_multiplicative and not is_traced(run.is_stuck) and run.is_stuck:
-        raise ValueError(
-            "`init` is 0 everywhere, and EM never leaves 0. Start from ones, or leave `init` out."
-        )
+        raise ValueError("`init` is 0 everywhere, and EM never leaves 0. Start from ones, or leave it out.")
     blank, has_closure = dry_run(steps.observe, problem, plan, run)
-    if (
-        is_compiling()
-        or has_closure
-        or is_traced(problem, plan, run, enough)
-        or penalty_is_traced(prior, scan)
-    ):
+    has_closure |= penalty_is_traced(prior, scan)
+    if has_closure or is_compiling() or is_traced(problem, plan, run, enough):
         if checkpoint is not None or after_pass is not None:
-            raise ValueError(
-                "A traced run cannot save its state as it goes. Call it outside `jit`, `vmap` and `grad`."
-            )
+            raise ValueError("A traced run cannot save its state. Call it outside `jit`, `vmap` and `grad`.")
         run, entries = steps.scanned(problem, plan, run, passes, enough)
         return Outcome(_result(scan, problem, plan, run, entries, passes), run, problem)
 
@@ -155,16 +151,16 @@ def drive(
     if checkpoint is not None:
         checkpoint = Checkpoint.of(checkpoint)
         description = describe_run(name, problem.subsets, passes)
-        others = [method.image(run.state), *jax.tree.leaves(eqx.filter(method, eqx.is_array))]
+        # A model that the method holds counts by what it does, not by its tables.
+        settings = jax.tree.leaves(method, is_leaf=lambda node: isinstance(node, Model))
+        others = [method.image(run.state), *filter(eqx.is_array, settings)]
         file = checkpoint.open(description, scan.given_counts, lambda: signature_of(problem, *others))
         interval = checkpoint.interval(scan.model)
         run, entries = _restored(file, plan, run, entries)
 
-    work, left = (
-        np.size(scan.counts) * max(passes * (not is_open_ended), _USUAL_PASSES),
-        passes - int(run.passes),
-    )
-    with progress_bar(name, None if is_open_ended else left * problem.subsets, work, progress) as bar:
+    work = np.size(scan.counts) * max(0 if is_open_ended else passes, _USUAL_PASSES)
+    steps_left = None if is_open_ended else (passes - int(run.passes)) * problem.subsets
+    with progress_bar(name, steps_left, work, progress) as bar:
         while (done := int(run.passes)) < passes and not run.is_done:
             until = min(passes, done + longest, (done // interval + 1) * interval)
             run, new = steps.stretch(problem, plan, run, np.int32(until), longest, bar)
@@ -238,14 +234,9 @@ def _result(scan: Scan, problem: Problem, plan: Plan, run: Run, entries: Any, le
             entries = jax.tree.map(
                 lambda old, new: xp.concatenate([xp.asarray(old, new.dtype), new]), earlier.history, entries
             )
-        passes, status = (
-            passes + earlier.iterations,
-            jnp.where(has_no_image(earlier.status), earlier.status, status),
-        )
+        passes += earlier.iterations
+        status = jnp.where(has_no_image(earlier.status), earlier.status, status)
     entries = entries if xp is jnp else jax.device_put(entries)
-    label = "log-likelihood" if problem.prior is None else "log-likelihood - prior"
-    extras = {
-        "state": result.state,
-        "history_label": label if plan.record in (None, log_likelihood_of) else None,
-    }
-    return Reconstruction(result.image, entries, status, passes, result.unexplained_bins, **extras)
+    label = "log-likelihood" + ("" if problem.prior is None else " - prior")
+    label = label if plan.record in (None, log_likelihood_of) else None
+    return dataclasses.replace(result, history=entries, status=status, iterations=passes, history_label=label)

@@ -216,7 +216,7 @@ def finish(problem: Problem, plan: Plan, run: Run) -> Reconstruction:
     has_goal = plan.stop is not None or plan.tolerance is not None
     status = jnp.where(run.is_done | stops | (not has_goal), Status.OK, Status.ITERATION_LIMIT)
     if problem.prior is not None:
-        status = jnp.where(_has_diverged(problem, run, whole.image), Status.DIVERGED, status)
+        status = jnp.where(_has_diverged(problem, run, method.image(run.state)), Status.DIVERGED, status)
     image, status = with_status(problem.reported(whole.image), run.is_valid & ~run.is_stuck, status)
     saved = Saved(run.state, run.number, run.residual, signature_of(problem)) if method.keeps_state else None
     return Reconstruction(image, entry, status, run.passes, run.fit.unexplained_bins, state=saved)
@@ -225,6 +225,14 @@ def finish(problem: Problem, plan: Plan, run: Run) -> Reconstruction:
 def _has_diverged(problem: Problem, run: Run, image: Image) -> Flag:
     """Whether the run overflowed, or ended far worse than it began."""
     counts = problem.survey.total_counts + _SLACK_COUNTS
-    holds_its_fit = run.fit.opening > run.first_opening - _RUINOUS_LOSS * counts
+
+    def is_worse_than_flat() -> Flag:
+        both = jnp.stack([image, jnp.full_like(image, problem.level)])
+        own, flat = jax.lax.map(lambda x: problem.at(x).log_likelihood - problem.penalty(x), both)
+        return ~(own > flat - _RUINOUS_LOSS * counts)
+
+    # One subset can mislead, so a fall in its fit is checked on all the data.
+    seems_worse = ~(run.fit.opening > run.first_opening - _RUINOUS_LOSS * counts) & (run.passes > 0)
     is_bounded = (problem.sensitivity * image).sum() <= _RUINOUS_EXCESS * (counts + run.first_trues)
-    return (run.passes > 0) & ~(jnp.isfinite(run.fit.objective) & holds_its_fit & is_bounded)
+    overflowed = (run.passes > 0) & ~(jnp.isfinite(run.fit.objective) & is_bounded)
+    return overflowed | only_if(seems_worse, is_worse_than_flat, jnp.array(False))

@@ -8,7 +8,7 @@ import pytest
 from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
-from jaxpet.cli import checkpoint
+from jaxpet.io import checkpoint
 
 GEOMETRY, SAVED = jp.ParallelBeam(6, 9, 4.0), Path("reconstruction.checkpoint")
 COUNTS = np.random.default_rng(0).poisson(20, GEOMETRY.shape).astype(np.uint8)
@@ -79,13 +79,13 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(jaxpet, interrupt, monk
     for options in ("--background 0.001", "--shape 5"):
         assert "differs in its grid, geometry or corrections" in refusal(options)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "_FORMAT", checkpoint._FORMAT._replace(version=2))
-        assert "has format version 1" in refusal()
+        patch.setattr(checkpoint, "_FORMAT", checkpoint._FORMAT._replace(version=1))
+        assert "has format version 2" in refusal()
     jp.io.write_sinogram("prompts.hs", COUNTS[::-1], GEOMETRY, overwrite=True)
     assert "differs in its counts" in refusal()
     assert SAVED.read_bytes() == saved
 
-    inside_image = saved.index(b"image.npy") + 200
+    inside_image = saved.index(b"run.state.npy") + 200
     flipped = saved[:inside_image] + bytes([saved[inside_image] ^ 1]) + saved[inside_image + 1 :]
     for damaged in (b"", saved[:-30], flipped):
         SAVED.write_bytes(damaged)
@@ -98,7 +98,6 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(jaxpet, interrupt, monk
         ("--checkpoint prompts.hs", "was not written by"),
         ("--checkpoint reconstruction.json", "is also an output"),
         ("--checkpoint nowhere/saved", "does not exist"),
-        ("--algorithm maxent --checkpoint-every 2", "cannot resume"),
     ],
 )
 def test_bad_options_are_named(jaxpet, options, cause):

@@ -51,7 +51,7 @@ def loss_and_gradient(arguments, operator):
 
 def test_untrained_unrolled_em_is_em_after_osem():
     operator, factors, background, counts = problem((2, 3, 2))
-    net = jp.nn.UnrolledEM(3, 3, network=SMALL, start_iterations=1, key=jax.random.key(0))
+    net = jp.nn.UnrolledEM(3, 3, network=SMALL, start_iterations=1, start_subsets=24, key=jax.random.key(0))
     result = net(jp.EmissionModel(operator, factors, background), counts, record=lambda it: it.image)
 
     matrix = factors.reshape(-1, 1) * np.asarray(operator.matrix, float)[:, 1:]

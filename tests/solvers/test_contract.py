@@ -14,12 +14,15 @@ import pytest
 from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
-from jaxpet.solvers import BSREM, Checkpoint, checkpoint
+from jaxpet.io.archive import Archive
+from jaxpet.solvers import BSREM, Checkpoint
 
 GRID, TOF = jp.ImageGrid((4, 4), 10.0), jp.TOF(3, 16.0, 20.0)
 BEAM = jp.ParallelBeam(13, 7, 8.0)
 TRUTH, WEIGHTS = np.random.default_rng(0).uniform(2, 6, (2, *GRID.shape)).astype(np.float32)
 PRIOR, ADAM = jp.priors.RelativeDifference(GRID, 2.0, epsilon=0.01), optax.adam(0.05)
+# Twice the activity needs attenuation, which keeps `mu` away from its kink at 0.
+JOINT = {"total_activity": 2 * TRUTH.sum(), "init_mu": np.full(GRID.shape, 0.02)}
 PASSES, NEVER = 6, -np.inf
 
 
@@ -53,8 +56,8 @@ def matrix():
 
 def events():
     model, counts, _ = sinogram()
-    lines, hit = BEAM.lines(), np.random.default_rng(3).permutation(counts.size)
-    listed = jp.Lines(*(np.reshape(ends, (-1, 2))[hit] for ends in (lines.start, lines.end)))
+    hit = np.random.default_rng(3).permutation(counts.size)
+    listed = jp.Lines(*(np.reshape(ends, (-1, 2))[hit] for ends in BEAM.endpoints()))
     factors = np.broadcast_to(model.factors, counts.shape).ravel()[hit]
     model = jp.ListModeModel(jp.projector(listed, GRID), model.sensitivity(), factors, 30.0)
     return Data(model, counts.ravel()[hit])
@@ -107,7 +110,7 @@ SOLVERS = {
     "svrg": penalised(None),
     "bsrem": penalised(BSREM(3)),
     "optax": penalised(ADAM),
-    "mlaa": lambda data, passes, **options: jp.mlaa(*data, passes, total_activity=60.0, **options),
+    "mlaa": lambda data, passes, **options: jp.mlaa(*data, passes, **JOINT, **options),
     "manual": lambda data, passes, **options: jp.solvers.solve(
         manuals_method(), *data[:2], passes, **options
     ),
@@ -177,10 +180,10 @@ def test_record_stop_resume_and_checkpoint(case, tmp_path, monkeypatch, caplog):
     assert (stopped.status, stopped.iterations) == (jp.Status.OK, 3)
     np.testing.assert_array_equal(stopped.history["image"], images[[0, 1, 2, 2, 2, 2, 2]])
 
-    write, said = checkpoint.Archive.write, []
+    write, said = Archive.write, []
     saved = Checkpoint(tmp_path / "run.checkpoint", 4, said.append)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(checkpoint.Archive, "write", lambda *given, **named: write(*given, **named) or 1 / 0)
+        patch.setattr(Archive, "write", lambda *given, **named: write(*given, **named) or 1 / 0)
         run(solver, data, checkpoint=saved)
     assert_same(run(solver, data, checkpoint=saved), whole)
     assert "after pass 4" in said[0]
@@ -202,7 +205,8 @@ def test_progress_jit_vmap_grad_and_statuses(case, capsys):
         result = SOLVERS[solver](with_background(data, scale), passes, progress=True, **goal)
         return (WEIGHTS * result.image).sum(), result
 
-    step = 0.2
+    # A converged image is noisy at the tolerance, and an iterated one has kinks.
+    step = 0.2 if solver in PENALISED else 0.02
     run = jax.jit(jax.vmap(jax.value_and_grad(loss, has_aux=True)))
     (values, results), slopes = run(jnp.array([1, 1 + step, 1 - step, -1]))
     assert capsys.readouterr().err == ""

@@ -11,7 +11,7 @@ from quick_compilation import unoptimised  # noqa: F401
 
 import jaxpet as jp
 from jaxpet import _mapped
-from jaxpet.models import streaming
+from jaxpet.physics import host_array
 from jaxpet.solvers import iterate
 
 SHAPE = (2, 3, 7, 4)
@@ -38,7 +38,7 @@ def mapped(path, values, mode="r"):
 
 @pytest.mark.parametrize(("sweep_bytes", "slab_bytes"), [(2**30, 2**27), (1500, 60), (1, 1)])
 def test_streaming_gives_the_result_of_osem(tmp_path, monkeypatch, sweep_bytes, slab_bytes):
-    monkeypatch.setattr(streaming, "_SWEEP_BYTES", sweep_bytes)
+    monkeypatch.setattr(host_array, "_SWEEP_BYTES", sweep_bytes)
     monkeypatch.setattr(_mapped, "_SLAB_BYTES", slab_bytes)
     counts, expected = mapped(tmp_path / "counts.npy", COUNTS), jp.osem(MODEL, COUNTS, 3, 2)
     terms = {"factors": FACTORS, "background": mapped(tmp_path / "background.npy", BACKGROUND.astype(">f4"))}

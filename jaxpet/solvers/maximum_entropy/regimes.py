@@ -15,8 +15,8 @@ import jax.numpy as jnp
 
 from jaxpet._checks import is_traced
 from jaxpet._control import any_replicate
+from jaxpet.io.checkpoint import CheckpointFile
 from jaxpet.solvers import trees
-from jaxpet.solvers.checkpoint import CheckpointFile
 from jaxpet.solvers.iterate import Image, Scalar
 from jaxpet.solvers.maximum_entropy.ascent import Ascent, ascend, start_ascent
 from jaxpet.solvers.maximum_entropy.best_fit import BestFit, best_fit, start_fit
