@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpet import io
-from jaxpet.geometry import Events, SinogramGeometry
+from jaxpet.geometry import Events, Scanner, SinogramGeometry
+from jaxpet.geometry.scanner import PROPERTIES
 from jaxpet.geometry.sinogram import Geometry
 from jaxpet.io.files import PathLike, contents_of
+from jaxpet.physics import has_crystal_pairs
 from jaxpet.physics.terms import PerBin
 from jaxpet.pipeline.profiles import Profiles, profiles_of_counts, profiles_of_events
 from jaxpet.pipeline.settings import Settings
@@ -139,7 +141,7 @@ def _list_geometry(source: io.ListMode, settings: Settings) -> SinogramGeometry:
     if settings.template is not None:
         if not isinstance(geometry := io.read_geometry(settings.template), SinogramGeometry):
             raise ValueError(f"`template={settings.template}` has parallel lines. Give a scanner's sinogram.")
-        return geometry
+        return _with_gaps_of(source.scanner, geometry)
     if settings.span or settings.mash:
         return source.geometry(span=settings.span or 1, mash=settings.mash or 1)
     # A correction cannot be made finer, so the coarsest sets the bins.
@@ -147,4 +149,16 @@ def _list_geometry(source: io.ListMode, settings: Settings) -> SinogramGeometry:
     candidates = [source.geometry(), *(other for other in given if isinstance(other, SinogramGeometry))]
     tof = min((other.tof for other in candidates if other.tof), key=lambda tof: tof.bins, default=None)
     lines = min(candidates, key=lambda other: math.prod(other.shape[-3:]))
-    return lines.with_tof(source.tof and tof)
+    return _with_gaps_of(source.scanner, lines.with_tof(source.tof and tof))
+
+
+def _with_gaps_of(scanner: Scanner, geometry: SinogramGeometry) -> SinogramGeometry:
+    """A header gives the bins, but only the list's own scanner knows which pairs can count."""
+    own = geometry.scanner
+    if own.crystals_mm().shape != scanner.crystals_mm().shape or not has_crystal_pairs(geometry):
+        # The list will refuse it, with the cause.
+        return geometry
+    own = replace(own, **{name: getattr(scanner, name) for name in PROPERTIES})
+    return SinogramGeometry(
+        own, geometry.radial_bins, mash=geometry.mash, tof=geometry.tof, segments=geometry.segments
+    )

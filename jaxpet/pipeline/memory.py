@@ -24,6 +24,8 @@ _IMAGES = {"osem": 8, "mlem": 8, "map": 16, "maxent": 16}
 _PROJECTIONS, _MAXENT_SINOGRAMS = 4, 36
 # The solvers' own limits: on their default subsets, and on the bins that they project together.
 _MOST_SUBSETS, _FEWEST_VIEWS, _BINS_AT_ONCE = 24, 6, 2**27
+# More floats than these stay compact, or in their file.
+_LARGEST_ARRAY = 2**28
 
 
 def estimate_memory(
@@ -34,6 +36,7 @@ def estimate_memory(
     subsets: int | None = None,
     events: int | None = None,
     histogram: bool = False,
+    corrections: int = 0,
 ) -> float:
     """About the most bytes that `reconstruct` will hold. It errs on the low side.
 
@@ -44,16 +47,21 @@ def estimate_memory(
         subsets: Likewise. By default as many as a scan with enough counts gets.
         events: How many there are, if they are reconstructed in list mode.
         histogram: Whether a list is counted into the bins, so that those are in memory and not in a file.
+        corrections: How many have a value for each line, as attenuation and a sinogram of factors do.
     """
     check_settings(algorithm)
     bins, usual = math.prod(geometry.shape), max(1, min(_MOST_SUBSETS, geometry.views // _FEWEST_VIEWS))
     subsets = 1 if algorithm in ("mlem", "maxent") else subsets or usual
     # A sinogram's subsets each keep their sensitivity, and a list's share one.
     floats = math.prod(grid.shape) * (_IMAGES[algorithm] + (subsets if events is None else 0))
+    lines = min(math.prod(geometry.with_tof(None).shape), _LARGEST_ARRAY)
+    floats += corrections * lines
     if algorithm == "maxent":
         floats += _MAXENT_SINOGRAMS * bins
     elif events is None:
         floats += _PROJECTIONS * min(bins / subsets, _BINS_AT_ONCE) + histogram * bins
+        # The model's factors, and the counts that are read ahead, at a byte each or more.
+        floats += lines + min(bins / _FLOAT_BYTES, _LARGEST_ARRAY)
     return _PROGRAM_BYTES + _FLOAT_BYTES * floats + _BYTES_FOR_AN_EVENT * (events or 0)
 
 
@@ -78,6 +86,7 @@ def check_memory(binning: Binning, grid: ImageGrid, settings: Settings) -> None:
         "subsets": settings.subsets,
         "events": binning.events if binning.keeps_events else None,
         "histogram": binning.events is not None and not binning.keeps_events,
+        "corrections": len(settings.sinogram_files) + bool(settings.attenuation),
     }
     needed, available = estimate_memory(**run), machine_memory()
     # An accelerator holds most of the arrays in a memory of its own.
@@ -98,7 +107,7 @@ def _changes(run: dict[str, Any], binning: Binning) -> Iterator[tuple[str, dict[
     geometry, grid = binning.geometry, run["grid"]
     sides = [2 * side for side in grid.voxel_mm]
     coarser = ImageGrid([math.ceil(count / 2) for count in grid.shape], sides)
-    yield f"`voxel_mm={','.join(f'{side:.3g}' for side in sides)}`", {"grid": coarser}
+    yield f"fewer voxels, as from `voxel_mm={','.join(f'{side:.3g}' for side in sides)}`", {"grid": coarser}
     if run["algorithm"] != "osem":
         yield "`algorithm=osem`", {"algorithm": "osem"}
     elif run["events"] is None:

@@ -149,7 +149,8 @@ def test_an_mmr_list_is_histogrammed_with_its_gaps_and_randoms(jaxpet, mmr_list,
     seen = {}
     monkeypatch.setattr("jaxpet.pipeline.reconstruction.solve", stop)
     assert "6 prompts, 2 delayed" in jaxpet("info", "scan.l.hdr")
-    geometry = jp.SinogramGeometry(jp.scanners.mmr(), 1, mash=36, max_ring_difference=0)
+    unnamed = jp.Scanner.cylinder(radius_mm=335.0, crystals_per_ring=504, rings=64, ring_spacing_mm=4.0625)
+    geometry = jp.SinogramGeometry(unnamed, 1, mash=36, max_ring_difference=0)
     jp.io.write_sinogram("bins.hs", np.zeros(geometry.shape), geometry)
     options = "--template bins.hs --frame-s 1,9 --calibration 10 --half-life none --shape 2 --voxel-mm 200"
     assert "stop" in jaxpet("reconstruct", "scan.l.hdr", *options.split(), status=1)
@@ -173,9 +174,14 @@ def test_info_describes_a_ct(jaxpet, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "advice"),
-    [("--no-list-mode --voxel-mm 8", "--list-mode"), ("--algorithm maxent --voxel-mm 8", "`--algorithm osem`")],
+    [
+        ("--no-list-mode --voxel-mm 8", "--list-mode"),
+        ("--algorithm maxent --voxel-mm 8", "`--algorithm osem`"),
+    ],
 )
-def test_a_list_that_cannot_fit_in_memory_is_refused_before_it_is_read(jaxpet, mmr_list, monkeypatch, options, advice):
+def test_a_list_that_cannot_fit_in_memory_is_refused_before_it_is_read(
+    jaxpet, mmr_list, monkeypatch, options, advice
+):
     monkeypatch.setattr("jaxpet.pipeline.memory.machine_memory", lambda: 1e9)
     monkeypatch.delattr("jaxpet.pipeline.reconstruction.read_measurement")
     monkeypatch.setattr("jaxpet.pipeline.memory._PROGRAM_BYTES", 0)
