@@ -1,6 +1,7 @@
 """Crystal efficiencies, and their product over the crystal pairs of each bin."""
 
 import functools
+from collections.abc import Callable
 from typing import TypeGuard
 
 import equinox as eqx
@@ -243,6 +244,17 @@ def _fit(
 
         totals = jnp.zeros_like(counts, shape=(2, *values.shape))
         return values[None] * jax.lax.scan(add_view, totals, jnp.arange(counts.shape[1]))[0]
+
+    return match_crystal_counts(counts_by_crystal, live, prior_counts, iterations)
+
+
+def match_crystal_counts(
+    counts_by_crystal: Callable[[Crystals], Float[Array, "2 ring crystal"]],
+    live: Crystals,
+    prior_counts: float,
+    iterations: int,
+) -> tuple[Crystals, Float[Array, ""]]:
+    """The iteration of `fit_crystals`, given what each crystal counted and would count with some values."""
 
     def normalised(values: Crystals) -> Crystals:
         return ratio(values * live.sum(), values.sum(), 0)

@@ -6,18 +6,26 @@ A pair's randoms are the product of its crystals' singles, so a term keeps one n
 import math
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpet._checks import check_nonnegative, is_traced
+from jaxpet._checks import as_float, check_nonnegative, is_traced, whole_number
 from jaxpet.geometry import Events, Lines, SinogramGeometry
-from jaxpet.geometry.bins import has_tof
+from jaxpet.geometry.bins import binned_chunks, has_tof
 from jaxpet.geometry.sinogram import Geometry
 from jaxpet.geometry.tof import MM_PER_PS
 from jaxpet.physics.calibration import mean_decay
 from jaxpet.physics.counts import line_counts
-from jaxpet.physics.normalisation import PairSums, check_geometry, fit_crystals, per_crystal
+from jaxpet.physics.normalisation import (
+    Crystals,
+    PairSums,
+    check_geometry,
+    fit_crystals,
+    match_crystal_counts,
+    per_crystal,
+)
 from jaxpet.physics.terms import PerBin, Shape, Term, checked, on_views, times
 
 # In a short frame many crystals see no delayed event, yet their randoms are not 0. This many counts stand
@@ -25,6 +33,8 @@ from jaxpet.physics.terms import PerBin, Shape, Term, checked, on_views, times
 _PRIOR_COUNTS = 4.0
 # Time-of-flight bins that exceed the coincidence window by less than this share fill it: both are rounded.
 _WINDOW_ROUNDING = 0.01
+# So few delayed events may all miss the bins by chance.
+_FEW_EVENTS = 30
 
 
 def randoms_from_delayed(
@@ -90,16 +100,18 @@ def fitted_randoms(
         delayed = delayed.delayed
     is_list = isinstance(delayed, Events | Lines)
     is_timed = geometry.tof is not None and (has_tof(delayed) if is_list else np.ndim(delayed) > 3)
-    counts = line_counts("delayed", delayed, geometry if is_timed else geometry.with_tof(None))
-    if is_list and len(delayed) and not np.any(counts):
+    bins, masks = geometry if is_timed else geometry.with_tof(None), _live_lines(factors, geometry)
+    if isinstance(delayed, Events) and not is_traced(live) and _has_only_the_scanners_rule(masks, geometry):
+        singles, scale = _fit_events(delayed, bins, live, whole_number("iterations", iterations))
+        masks = ()
+    else:
+        counts, weights = jnp.asarray(line_counts("delayed", delayed, bins)), masks[0] if masks else None
+        singles, scale = fit_crystals(counts, geometry, weights, live, iterations, _PRIOR_COUNTS)
+    if is_list and len(delayed) > _FEW_EVENTS and not is_traced(scale) and scale == 0:
         raise ValueError(
-            "No delayed event falls in a bin. Check that they are this scanner's, and that their time "
+            "No delayed event falls in a live bin. Check that they are this scanner's, and that their time "
             "differences do not include the delay."
         )
-    masks = _live_lines(factors, geometry)
-    singles, scale = fit_crystals(
-        jnp.asarray(counts), geometry, masks[0] if masks else None, live, iterations, _PRIOR_COUNTS
-    )
     shares = tof_shares(geometry)
     if is_timed:
         # These were counted in the bins, which may be only a part of the window.
@@ -146,6 +158,53 @@ def tof_shares(geometry: Geometry, window_ns: ArrayLike | None = None) -> Float[
     else:
         shares = np.array([1 / max(tof.bins, float(window))])
     return shares.reshape(-1, *(1,) * (len(geometry.shape) - 1))  # pyright: ignore[reportReturnType]
+
+
+def _has_only_the_scanners_rule(masks: tuple[Term, ...], geometry: SinogramGeometry) -> bool:
+    """Whether each bin is one pair of crystals, and the masks leave out none that the scanner allows."""
+    if geometry.merges_pairs:
+        return False
+    drops = [_drops_pairs(mask, PairSums.of(geometry)) for mask in masks]
+    return not is_traced(drops) and not any(drops)
+
+
+@eqx.filter_jit
+def _drops_pairs(mask: Term, pairs: Term) -> Bool[Array, ""]:
+    views = jnp.arange(pairs.shape[-2], dtype=jnp.int32)[:, None]
+    return jax.lax.map(lambda view: (pairs.on_views(view) > mask.on_views(view)).any(), views).any()
+
+
+def _fit_events(
+    delayed: Events, geometry: SinogramGeometry, live: ArrayLike | None, iterations: int
+) -> tuple[Crystals, Float[Array, ""]]:
+    """`fit_crystals` with no pass over the sinogram, since it needs only each crystal's count."""
+    with jax.ensure_compile_time_eval():
+        scanner, is_live = geometry.scanner, per_crystal("live", live, geometry) > 0
+    counts, usable = np.zeros(is_live.size, np.float32), np.asarray(is_live).ravel()
+    for part, bins in binned_chunks(delayed, geometry):
+        start, end = delayed.start_crystal[part], delayed.end_crystal[part]
+        is_used = (bins >= 0) & scanner.in_coincidence(start, end) & usable[start] & usable[end]
+        counts += np.bincount(np.append(start[is_used], end[is_used]).astype(np.intp), minlength=len(counts))
+    (start, end), yx = geometry.crystal_pairs(), np.array(scanner.ring_yx_mm, np.float32)
+    in_ring = np.zeros((scanner.crystals_per_ring,) * 2, bool)
+    in_ring[start, end] = scanner.far_enough(yx[start], yx[end])
+    rings = scanner.rings_in_coincidence() & (geometry.plane_of_rings() >= 0)
+    return _match_fans(counts.reshape(is_live.shape), rings, in_ring, is_live, iterations)
+
+
+@eqx.filter_jit
+def _match_fans(
+    counts: ArrayLike, rings: ArrayLike, in_ring: ArrayLike, is_live: Array, iterations: int
+) -> tuple[Crystals, Float[Array, ""]]:
+    """A pair is recorded if its `(start, end)` rings are, and so are its places within the rings."""
+    counts, rings, in_ring, live = map(as_float, (counts, rings, in_ring, is_live))
+
+    def counts_by_crystal(singles: Crystals) -> Float[Array, "2 ring crystal"]:
+        with jax.default_matmul_precision("highest"):
+            fans = rings @ singles @ in_ring.T + rings.T @ singles @ in_ring
+        return jnp.stack([counts, singles * fans])
+
+    return match_crystal_counts(counts_by_crystal, live, _PRIOR_COUNTS, iterations)
 
 
 class _LiveLines(Term):

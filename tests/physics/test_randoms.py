@@ -111,11 +111,24 @@ def test_delayed_events_give_each_live_pair_its_randoms(is_table):
     )
 
 
+@pytest.mark.parametrize("has_dead_lines", [False, True])
+def test_delayed_events_and_their_histogram_give_the_same_randoms(has_dead_lines):
+    scanner, random = dataclasses.replace(SCANNER, gaps=(0, 8), min_distance_mm=150), np.random.default_rng(5)
+    geometry, live = jp.SinogramGeometry(scanner, 14, max_ring_difference=3), uneven(6) > 0.65
+    events = Events(*random.choice(120, (2, 5000), p=uneven(7).ravel() / uneven(7).sum()))
+    factors = pairs_per_bin(geometry) * (random.random(geometry.shape) > 0.2 * has_dead_lines)
+    listed, binned = (
+        randoms_from_delayed(delayed, geometry, live=live, factors=factors)
+        for delayed in (events, jp.listmode.histogram(events, geometry))
+    )
+    np.testing.assert_allclose(listed, binned, 1e-4)
+
+
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match="`delayed` is negative"):
         randoms_from_delayed(-np.ones(MERGED.shape), MERGED)
     with pytest.raises(ValueError, match="states no coincidence window"):
         randoms_from_singles(uneven(0), MERGED, duration_s=1)
-    late = Events(np.array([0]), np.array([12]), tof=TOF, tof_mm=np.array([15e3]))
+    late = Events(np.full(50, 0), np.full(50, 12), tof=TOF, tof_mm=np.full(50, 15e3))
     with pytest.raises(ValueError, match="do not include the delay"):
         randoms_from_delayed(late, MERGED.with_tof(TOF))
