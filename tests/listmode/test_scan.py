@@ -43,6 +43,9 @@ def test_list_mode_em_equals_sinogram_em(lines, grid, tof):
     blurred = gaussian_filter(
         voxels, 6.0 / 2.35482 / grid.voxel_mm[0], mode="constant", axes=range(-grid.ndim, 0)
     )
+    if grid.ndim == 3:
+        # A body goes on beyond the end slices, so along z the blur is a mean.
+        blurred /= gaussian_filter(np.ones(grid.shape), 1 / 2.35482, mode="constant", axes=0)
     matrix = (joseph.project(*lines.endpoints(), grid, blurred, tof) * factors * survival).reshape(
         mu.size, -1
     )
@@ -60,7 +63,8 @@ def test_list_mode_em_equals_sinogram_em(lines, grid, tof):
     for _ in range(10):
         image *= matrix @ (counts / (image @ matrix + randoms)) / matrix.sum(axis=1)
     mean = image @ matrix + randoms
-    assert distance(result.image.ravel(), image) < 1e-2
+    # Only lines in a plane, without time of flight, are projected with no approximation.
+    assert distance(result.image.ravel(), image) < (1e-5 if grid.ndim == 2 and tof is None else 6e-3)
     assert result.history[-1] == pytest.approx(counts @ np.log(mean) - mean.sum(), abs=1e-3 * counts.sum())
 
 
