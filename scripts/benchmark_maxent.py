@@ -1,11 +1,12 @@
-"""Measure what `maxent` costs: projection pairs, wall time, batching and memory.
+"""Measure what `maxent` costs: projection pairs, the default bound, wall time, batching and memory.
 
-Run `python scripts/benchmark_maxent.py [pairs] [time] [memory]` on a quiet machine. The default is all three.
+Run `python scripts/benchmark_maxent.py [pairs] [levels] [time] [memory]`, which are the default.
 `clinical`, which needs 16 GB, runs only when it is named, and should be named alone.
 """
 
 import argparse
 import functools
+import itertools
 import math
 import resource
 import time
@@ -13,6 +14,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,11 +25,11 @@ from jaxpet.solvers.maximum_entropy import MaxEntWarning, expected_deviance, max
 REPLICATES = 64
 
 
-def brain_scan(total: float, background: float) -> tuple[jp.EmissionModel, jax.Array, float]:
-    """A 128 x 128 brain in 128 x 128 bins, and its expected deviance. A background brings attenuation."""
-    grid = jp.ImageGrid((128, 128), voxel_mm=2.0)
+def brain_scan(total: float, background: float, side: int = 128) -> tuple[jp.EmissionModel, jax.Array, float]:
+    """A brain in as many bins as voxels, and its expected deviance. A background brings attenuation."""
+    grid = jp.ImageGrid((side, side), voxel_mm=256 / side)
     phantom = jp.phantoms.brain(grid)
-    projector = jp.projector(jp.ParallelBeam(views=128, bins=128, bin_mm=2.0), grid)
+    projector = jp.projector(jp.ParallelBeam(views=side, bins=side, bin_mm=256 / side), grid)
     model = jp.EmissionModel(projector, jp.attenuation_factors(projector, phantom.mu * (background > 0)))
     model = model.with_total_counts(total, phantom.activity, background)
     return model, phantom.activity, float(expected_deviance(model.mean(phantom.activity)).sum())
@@ -48,31 +50,40 @@ def seconds(function: Callable[[jax.Array], Any], counts: jax.Array, repeats: in
 
 
 def pairs() -> None:
-    print(
-        "| Counts | Background | Pairs to 1e-3 | Pairs to stop | Error there | With the default bound |",
-        end="",
-    )
-    print(" Error from the truth | EM's best (iteration) |\n" + "|---" * 8 + "|")
-    for total in (1e5, 1e6, 1e7):
-        for background in (0.0, 0.3):
-            model, truth, bound = brain_scan(total, background)
-            counts = model.sample(jax.random.key(0), truth)
-            with jax.enable_x64(True):
-                converged = maxent(model, counts.astype(float), bound, tolerance=1e-7)
-                assert converged.status == jp.Status.OK
-                reference = converged.image.astype(jnp.float32)
-            result, default = maxent(model, counts, bound), maxent(model, counts)
-            enough = int(result.pairs)
-            with warnings.catch_warnings(action="ignore", category=MaxEntWarning):
-                while error(maxent(model, counts, bound, max_pairs=enough - 1).image, reference) <= 1e-3:
-                    enough -= 1
-            record = functools.partial(lambda truth, it: jnp.linalg.norm(it.image - truth), truth)
-            em = jp.mlem(model, counts, 300, record=record).history / jnp.linalg.norm(truth)
-            print(
-                f"| {total:.0e} | {background:.0%} | {enough} | {result.pairs} "
-                f"| {error(result.image, reference):.0e} | {default.pairs} "
-                f"| {error(default.image, truth):.3f} | {em.min():.3f} ({em.argmin() + 1}) |"
-            )
+    print("| Counts | Background | Pairs, bound given | Solver's error | Pairs by default ", end="")
+    print("| Error from the truth | EM's best (iteration) |\n" + "|---" * 7 + "|")
+    for total, background in itertools.product((1e5, 1e6, 1e7), (0.0, 0.3)):
+        model, truth, bound = brain_scan(total, background)
+        counts = model.sample(jax.random.key(0), truth)
+        with jax.enable_x64(True):
+            converged = maxent(model, counts.astype(float), bound, tolerance=1e-5)
+            assert converged.status == jp.Status.OK
+            reference = converged.image.astype(jnp.float32)
+        result, default = maxent(model, counts, bound), maxent(model, counts)
+        record = eqx.Partial(distance_from, truth)
+        em = jp.mlem(model, counts, 200, record=record).history / jnp.linalg.norm(truth)
+        print(
+            f"| {total:.0e} | {background:.0%} | {result.pairs} | {error(result.image, reference):.0e} "
+            f"| {default.pairs} | {error(default.image, truth):.3f} | {em.min():.3f} ({em.argmin() + 1}) |"
+        )
+
+
+def distance_from(truth: jax.Array, iterate: jp.solvers.Iterate) -> jax.Array:
+    return jnp.linalg.norm(iterate.image - truth)
+
+
+def levels() -> None:
+    """The default bound over the truth's expected deviance, and the body's mean over that of `mlem`."""
+    for background, total in itertools.product((0.0, 0.3), (20, 100, 300, 1e3, 1e4, 1e6, 1e9)):
+        model, truth, expected = brain_scan(total, background, side=48)
+        scans = [model.sample(key, truth) for key in jax.random.split(jax.random.key(0), 20)]
+        results, fits = ([solve(model, counts) for counts in scans] for solve in (maxent, jp.mlem))
+        ours, theirs = (np.mean([run.image[truth > 0] for run in runs]) for runs in (results, fits))
+        bound, used = np.mean([(run.bound, run.pairs) for run in results], axis=0)
+        print(
+            f"{total:g} counts, {background:.0%} background: bound {bound / expected:.2f}, "
+            f"body {ours / theirs:.2f}, {used:.0f} pairs, {sum(int(run.status == 0) for run in results)} OK"
+        )
 
 
 def wall_time() -> None:
@@ -119,7 +130,7 @@ def clinical() -> None:
 
 
 def memory() -> None:
-    """What XLA plans for a whole clinical reconstruction, fallbacks included. Nothing is run."""
+    """What XLA plans for a whole clinical reconstruction, every regime included. Nothing is run."""
     projector = clinical_projector()
     sinogram = jax.ShapeDtypeStruct(projector.out_shape, jnp.float32)
 
@@ -135,8 +146,8 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"pairs": pairs, "time": wall_time, "memory": memory, "clinical": clinical}
+    parts = {"pairs": pairs, "levels": levels, "time": wall_time, "memory": memory, "clinical": clinical}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=[*parts, []])
-    for name in parser.parse_args().parts or ("pairs", "time", "memory"):
+    for name in parser.parse_args().parts or ("pairs", "levels", "time", "memory"):
         parts[name]()

@@ -328,6 +328,22 @@ def test_a_result_of_another_problem_leaves_no_trace(changed):
     assert_same_run(maxent(*arguments, init=other), maxent(*arguments))
 
 
+@pytest.mark.slow
+def test_entropy_can_fall_on_a_finer_grid_only_where_the_bound_is_infeasible():
+    """As in Gelman's Table 1. The fine grid holds every coarse image, but its ML image is rougher."""
+    models = [
+        jp.EmissionModel(jp.projectors.detector_ring(jp.ImageGrid((n, n), 2 / n), 8, 4.0)) for n in (4, 8)
+    ]
+    mean = np.asarray(models[0].mean(np.full((4, 4), 20.0) + 180 * (np.arange(16) == 5).reshape(4, 4)))
+    rises = {Regime.ACTIVE: [], Regime.INFEASIBLE: []}
+    for counts in np.float32(np.random.default_rng(0).poisson(mean, (100, *mean.shape))):
+        coarse, fine = (quietly(model, counts, 12.0) for model in models)
+        if coarse.regime == fine.regime != Regime.SLACK:
+            before, after = (float(relative_entropy(r.image, np.ones(r.image.shape))) for r in (coarse, fine))
+            rises[Regime(int(fine.regime))].append(after - before)
+    assert max(rises[Regime.ACTIVE]) < 0 < min(rises[Regime.INFEASIBLE])
+
+
 def test_expected_deviance_is_the_sum_over_counts():
     means = np.array([0, 1e-6, 0.01, 0.5, 1.33, 5, 11.9, 12.1, 50, 900])
     counts = np.arange(2000)[:, None]
