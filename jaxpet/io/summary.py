@@ -28,7 +28,8 @@ def describe_geometry(geometry: Geometry) -> dict[str, str]:
             "lines": f"view mashing {geometry.mash}, view offset {scanner.view_offset_deg:g} degrees, "
             + (f"arc-corrected to {arc_bin_mm:g} mm" if arc_bin_mm else "not arc-corrected"),
         }
-    rows["field"] = f"{2 * geometry.fov_radius_mm:.0f} mm wide"
+    if isinstance(geometry, ParallelBeam) or geometry.scanner.has_rings:
+        rows["field"] = f"{2 * geometry.fov_radius_mm:.0f} mm wide"
     return {
         "sinogram": f"{joined(geometry.shape)} ({', '.join(axes)}) bins",
         **rows,
