@@ -47,7 +47,7 @@ def run(options: Reconstruct) -> None:
     with staged(outputs, options.overwrite) as drafts:
         io.write_image(drafts[output], scan.image.values, scan.image.grid, position=scan.image.position)
         for name, path in terms.items():
-            scan.write_term(name, drafts[path])
+            scan.write_background(name, drafts[path])
         picture.save(figure, drafts[preview])
         _write_record(drafts[record], options, scan)
     checkpoint.unlink(missing_ok=True)

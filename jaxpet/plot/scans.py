@@ -34,7 +34,7 @@ def overview(scan: ReconstructedScan, title: str = "") -> Figure:
     center = [float(np.average(mm, weights=each)) for mm, each in zip(grid.axes_mm(), sums, strict=True)]
     figure = orthogonal(image, grid, at_mm=center, vmax=top, title=title.strip())
     if len(profiles := scan.profiles()) > 1:
-        _add_profiles(figure, profiles, profile_axes(scan.terms.geometry))
+        _add_profiles(figure, profiles, profile_axes(scan.geometry))
     return figure
 
 
