@@ -22,6 +22,8 @@ _UNKNOWN_CURVATURE = 1e-3
 _RECOVERY = 1.5
 # Where noise hides the curvature, the image may go on at its present speed for this share of the run so far.
 _DRIFT = 0.1
+# The gradient is a difference of two sums of the sensitivity's size, each good to a few last digits.
+_ROUNDING = 4
 
 
 class Residual(NamedTuple):
@@ -45,7 +47,9 @@ class Residual(NamedTuple):
         lowest = jnp.where(measured > 0, jnp.minimum(measured, _RECOVERY * self.curvature), self.curvature)
         curvature = jnp.minimum(lowest, jnp.where(measured > 0, 1, _UNKNOWN_CURVATURE))
         allowance = jnp.clip(jnp.sqrt(_WELL_CONDITIONED / curvature), 1, _MOST_ALLOWANCE)
-        newton_step = jnp.maximum(scale * gradient / curvature, -image)
+        rounding = _ROUNDING * jnp.finfo(image.dtype).eps * problem.sensitivity
+        resolved = gradient - jnp.clip(gradient, -rounding, rounding)
+        newton_step = jnp.maximum(scale * resolved / curvature, -image)
         drift = move * (_DRIFT * passes / jnp.maximum(passes - self.passes, 1)).astype(image.dtype)
         value = jnp.maximum(allowance * _size(problem, image, newton_step), _size(problem, image, drift))
         return Residual(value, image, gradient, lowest, passes)
