@@ -45,10 +45,10 @@ class Placement(Module):
     def subset_of(self, operator: Any, data: PerBin, index: Index, count: int) -> Array:
         axis, (views, exists) = operator.view_axis, self.subset_views(operator, index, count)
         if isinstance(data, Term):
-            data = data.on_views(views)
-        elif (data := with_rank(as_array(data), len(operator.out_shape))).shape[axis] > 1:
-            data = jnp.take(data, views, axis=axis, mode="clip")
-        return data if self.views(operator) % count == 0 else without_padding(data, exists, axis)
+            part = data.on_views(views)
+        elif (part := with_rank(as_array(data), len(operator.out_shape))).shape[axis] > 1:
+            part = jnp.take(part, views, axis=axis, mode="clip")
+        return part if self.views(operator) % count == 0 else without_padding(part, exists, axis)
 
     def subset_views(
         self, operator: Any, index: Index, count: int

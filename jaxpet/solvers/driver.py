@@ -92,7 +92,7 @@ class Scan(NamedTuple):
         if stays_on_host(model, counts):
             check_shape("counts", counts, model.data_shape)
             data = model, HostArray("counts", counts, model.data_shape, model.operator.view_axis)
-        elif record is None and isinstance(stop, Module | None):
+        elif record is None and (stop is None or issubclass(type(stop), Module)):
             data = padded(model, checked_counts(model, counts))
         else:
             # A caller's own function may pair the means with arrays of the list's length.

@@ -149,7 +149,7 @@ def _sweep(problem: Problem, plan: Plan, run: Run, whole: Iterate, bar: Count | 
 
 def _with_residual(problem: Problem, plan: Plan, run: Run) -> Run:
     method, residual, image = plan.method, run.residual, plan.method.image(run.state)
-    assert residual is not None
+    assert residual is not None and plan.tolerance is not None
     is_due, gradient = method.own_gradient(run.state) or (run.number % method.check_interval == 0, None)
 
     def measure() -> Residual:

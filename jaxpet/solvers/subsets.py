@@ -51,7 +51,7 @@ def safe_subsets(model: Model, total: Float[Array, ""], most: int) -> Int[Array,
     return jnp.where(divisors <= affordable, divisors, 1).max()
 
 
-def counts_through_voxel(model: Model, total: Float[Array, ""] | float) -> Float[Array, ""] | float:
+def counts_through_voxel(model: Model, total: Float[Array, ""]) -> Float[Array, ""]:
     """About how many counts have a line that passes through any one voxel."""
     shape = model.operator.in_shape
     voxels = math.prod(shape)
@@ -76,7 +76,7 @@ def checked_subsets(model: Model, subsets: int) -> int:
 def warn_if_sparse(model: Model, counts: Array | Term, subsets: int) -> None:
     if is_traced(total := total_counts(counts)):
         return
-    each = counts_through_voxel(model, float(total)) / subsets
+    each = float(counts_through_voxel(model, total)) / subsets
     if subsets > 1 and 0 < each < _TOO_FEW_COUNTS:
         warnings.warn(
             f"With {subsets} subsets, only about {each:.2g} counts of each pass through a voxel, so many "
