@@ -1,12 +1,13 @@
 """Compare the estimated randoms and scatter with the labelled events of a scan that GATE simulated.
 
-The folder holds a TOF scan of a water phantom (`prompts.root`, `delayed.root`), its map and each prompt's kind
-(`truth.npz`), a scan of active air (`norm.npz`) and `crystals.csv`. Reading it needs `uproot`.
+The folder holds a TOF scan of a water phantom (`prompts.root`, `delayed.root`), its map and each prompt's
+kind (`truth.npz`), a scan of active air (`norm.npz`) and `crystals.csv`. Reading it needs `uproot`.
 """
 
 import argparse
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import uproot  # pyright: ignore[reportMissingImports]
@@ -40,18 +41,19 @@ def read_scanner(folder: Path) -> jp.Scanner:
 
 
 def read_events(path: Path, tree: str, scanner: jp.Scanner, delay_ns: float = 0.0) -> Events:
-    columns = uproot.open(path)[tree].arrays(filter_name=["PostPosition*", "GlobalTime*"], library="np")
+    file: Any = uproot.open(path)
+    columns = file[tree].arrays(filter_name=["PostPosition*", "GlobalTime*"], library="np")
     crystals = KDTree(scanner.crystals_mm().reshape(-1, 3))
     start, end = (
         crystals.query(np.stack([columns[f"PostPosition{side}_{axis}"] for axis in "ZYX"], axis=1))[1]
         for side in "12"
     )
     later_ps = 1000 * (columns["GlobalTime2"] - columns["GlobalTime1"] - delay_ns)
-    return Events(start, end, tof=TOF, tof_mm=-later_ps * MM_PER_PS)
+    return Events(np.asarray(start), np.asarray(end), tof=TOF, tof_mm=-later_ps * MM_PER_PS)
 
 
 def rough_normalisation(folder: Path, lines: jp.SinogramGeometry) -> np.ndarray:
-    """A cylinder's sensitivity, times factors for ring difference, radial offset and each place in a block."""
+    """A cylinder's sensitivity, times factors for ring difference, offset and each place in a block."""
     scan = np.load(folder / "norm.npz")
     counts = jp.listmode.histogram(Events(scan["crystal1"], scan["crystal2"]), lines)
     (start, end), (start_z, end_z) = lines.transaxial_endpoints(), lines.axial_endpoints()
