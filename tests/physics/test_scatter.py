@@ -14,7 +14,6 @@ from jaxpet.physics import EnergyWindow, fit_tails, scatter_tails, simulate_scat
 from jaxpet.physics.scatter.compton import angular_density, attenuation_gain
 from jaxpet.physics.scatter.simulation import STIR_SCALE, scatter_table
 from jaxpet.physics.scatter.term import Scatter
-from jaxpet.physics.terms import on_events
 
 # Its crystals and rings are those of the coarse scanner, and so are the ends of the even radial bins.
 SCANNER = jp.Scanner.cylinder(radius_mm=300, crystals_per_ring=64, rings=2, ring_spacing_mm=120)
@@ -121,7 +120,10 @@ def test_a_pairs_scatter_does_not_depend_on_how_crystals_are_listed():
             order.argsort(None),
         )
         events = Events(number[start], number[end], tof_bin=tof_bin, tof=TOF)
-        found += [term.on_events(events, geometry), on_events(term.expanded(), events, geometry)]
+        found += [
+            term.on_events(events, geometry),
+            np.append(term.expanded(), 0)[jp.listmode.bins_of_events(events, geometry)],
+        ]
     np.testing.assert_allclose(found, [found[0]] * 6, 1e-3, 1e-4 * found[0].max())
 
 
