@@ -127,6 +127,8 @@ def read_measurement(
             events = events.without_tof()
         prompts, delayed = events.prompts, events.delayed
         profiles, delayed_total = profiles_of_events(prompts, geometry), len(delayed)  # pyright: ignore
+    if acquisition.duration_s is None:
+        acquisition = replace(acquisition, duration_s=settings.duration_s)
     if not profiles.total:
         raise ValueError(f"{path} holds no counts. Check that it is the measured data.")
     return Measurement(

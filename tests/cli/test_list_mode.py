@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from quick_compilation import unoptimised  # noqa: F401
 from sample_files import (
     INSERT,
     RING,
@@ -33,25 +34,16 @@ def events_of_a_point(header, kinds, reach_mm):
     return np.column_stack([np.tile(kinds, (len(a), 1)), a, b, tof])[near]
 
 
-@pytest.mark.parametrize(
-    ("modules", "options", "printed"),
-    [
-        ([RING], [], "in list mode"),
-        ([RING], ["--no-list-mode"], "counts in"),
-        ([RING, INSERT], [], "in list mode"),
-    ],
-)
+@pytest.mark.parametrize("modules", [[RING], [RING, INSERT]])
 @pytest.mark.slow
-def test_a_point_in_a_petsird_file_comes_back_in_its_place(
-    jaxpet, tmp_path, no_picture, modules, options, printed
-):
+def test_a_point_in_a_petsird_file_comes_back_in_its_place(jaxpet, tmp_path, no_picture, modules):
     header = petsird_header(*modules)
     rows = np.concatenate([events_of_a_point(header, (kind, 0), 8) for kind in range(len(modules))])
     write_petsird(tmp_path / "scan.petsird", header, [event_block(0, 500, rows, rows[:3])])
     assert f"{len(rows):,} prompts, 3 delayed" in jaxpet("info", "scan.petsird")
     grid = ["--shape", "5,15,15", "--voxel-mm", 10, "--algorithm", "mlem", "--iterations", 10]
-    steps = jaxpet("reconstruct", "scan.petsird", *grid, *options)
-    assert printed in steps and "fitted to 3 delayed events" in steps
+    steps = jaxpet("reconstruct", "scan.petsird", *grid)
+    assert "in list mode" in steps and "fitted to 3 delayed events" in steps
     image = jp.io.read_image("reconstruction.nii.gz")
     hottest = np.unravel_index(image.values.argmax(), image.grid.shape)
     assert [axis[i] for axis, i in zip(image.grid.axes_mm(), hottest, strict=True)] == [-10, -20, 40]

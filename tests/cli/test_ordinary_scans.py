@@ -115,6 +115,11 @@ def test_a_background_of_another_frame_is_refused(jaxpet, option, times):
     write("p.hs", 1, duration_s=600.0, start_s=60.0)
     write("r.hs", 1, **times)
     assert "the prompts are from 60 to 660 s" in jaxpet("reconstruct", "p.hs", option, "r.hs", status=1)
+    write("p.hs", 1, start_s=60.0)
+    stated = ["--calibration", 1, "--half-life", "none", "--duration-s", 600]
+    assert "the prompts are from 60 to 660 s" in jaxpet(
+        "reconstruct", "p.hs", option, "r.hs", *stated, status=1
+    )
 
 
 def mark_as_corrected(corrections):

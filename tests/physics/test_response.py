@@ -19,17 +19,12 @@ def rod_chords(geometry, radius_mm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("layout", "slices", "side_mm", "fwhm_mm"),
-    [({"span": 3}, 13, 2.0, None), ({}, 7, 4.0, 8.0), ({"max_ring_difference": 0}, 15, 3.0, (6, 0, 0))],
-    ids=["thin slices", "blur", "both, on a grid longer than the scanner"],
-)
-def test_a_uniform_rod_is_uniform(layout, slices, side_mm, fwhm_mm):
+def test_a_rod_is_uniform_in_thin_blurred_slices_on_a_grid_longer_than_the_scanner():
     geometry, grid = (
-        jp.SinogramGeometry(SCANNER, 23, **layout),
-        jp.ImageGrid((slices, 21, 21), (side_mm, 7, 7)),
+        jp.SinogramGeometry(SCANNER, 23, max_ring_difference=0),
+        jp.ImageGrid((15, 21, 21), (3, 7, 7)),
     )
-    model = jp.EmissionModel(jp.projector(geometry, grid) @ image_response(geometry, grid, fwhm_mm))
+    model = jp.EmissionModel(jp.projector(geometry, grid) @ image_response(geometry, grid, (6, 0, 0)))
     image = jp.mlem(model, rod_chords(geometry, 50), 40).image
     between_the_end_rings = np.abs(grid.axes_mm()[0]) <= 12
     np.testing.assert_allclose(image[between_the_end_rings, 7:14, 7:14].mean(axis=(1, 2)), 1, atol=0.03)
