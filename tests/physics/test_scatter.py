@@ -100,7 +100,7 @@ def test_narrow_tof_bins_add_up_to_wide_ones_in_views_and_in_events():
         wide
     )
     bins = np.append(np.random.default_rng(0).integers(values.size, size=70_000), -1)
-    expected = np.append(values, 0)[bins]
+    expected = np.pad(values.ravel(), (0, 1))[bins]
     np.testing.assert_allclose(term.on_bins(bins, narrow.shape), expected, 1e-4, 1e-6 * values.max())
 
 
@@ -122,7 +122,7 @@ def test_a_pairs_scatter_does_not_depend_on_how_crystals_are_listed():
         events = Events(number[start], number[end], tof_bin=tof_bin, tof=TOF)
         found += [
             term.on_events(events, geometry),
-            np.append(term.expanded(), 0)[jp.listmode.bins_of_events(events, geometry)],
+            np.pad(np.ravel(term.expanded()), (0, 1))[jp.listmode.bins_of_events(events, geometry)],
         ]
     np.testing.assert_allclose(found, [found[0]] * 6, 1e-3, 1e-4 * found[0].max())
 
