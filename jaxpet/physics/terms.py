@@ -24,7 +24,7 @@ from jaxpet.geometry.sinogram import Geometry
 Shape = tuple[int, ...]
 
 # 1 GiB in float32: more than any clinical sinogram has lines, and far fewer than it has bins with TOF.
-_MOST_EXPANDED = 2**28
+MOST_EXPANDED = 2**28
 _BINS_IN_A_BLOCK = 2**22
 
 
@@ -234,7 +234,7 @@ def expanded(values: PerBin) -> Array:
 
 def expanded_if_small(values: PerBin) -> Any:
     """An array if that is affordable, for it is quicker to read and easier to handle."""
-    return expanded(values) if math.prod(np.shape(values)) <= _MOST_EXPANDED else values
+    return expanded(values) if math.prod(np.shape(values)) <= MOST_EXPANDED else values
 
 
 def view_blocks(views: int, bins_per_view: int) -> Iterator[tuple[Int[np.ndarray, " view"], int]]:

@@ -17,7 +17,7 @@ from jaxpet.geometry.sinogram import Geometry
 from jaxpet.io.files import PathLike
 from jaxpet.io.summary import describe_acquisition
 from jaxpet.physics.host_array import HostArray
-from jaxpet.physics.terms import PerBin, Term, plus, times
+from jaxpet.physics.terms import MOST_EXPANDED, PerBin, Term, plus, times
 from jaxpet.pipeline.matching import averaged_into, same_lines, summed_into
 from jaxpet.pipeline.measurement import Measurement
 from jaxpet.pipeline.settings import NumberOrFile
@@ -27,8 +27,6 @@ Fit = Callable[[np.ndarray, Geometry, Geometry], np.ndarray]
 
 # Headers round their times. A background that is off by this share moves no image.
 _SAME_TIME = 0.005
-# A time-of-flight sinogram of more bins, 1 GiB in float32, stays in its file.
-_MOST_LOADED = 2**28
 _AT_LEAST_ZERO = "Give finite values of at least 0."
 
 
@@ -116,7 +114,7 @@ def _read(
     values, own = sinogram.values, sinogram.geometry
     if frame is not None:
         _check_frame(label, sinogram.acquisition, frame)
-    if values.size > _MOST_LOADED and own.tof and geometry.tof and _same_bins(own, geometry):
+    if values.size > MOST_EXPANDED and own.tof and geometry.tof and _same_bins(own, geometry):
         on_disk = HostArray(label, values, geometry.shape)
         return _Inverse(on_disk) if inverted else on_disk
     for where in slabs(values, values.ndim - 1):

@@ -11,9 +11,12 @@ import jax
 
 from jaxpet.geometry import ImageGrid, SinogramGeometry
 from jaxpet.geometry.sinogram import Geometry
+from jaxpet.physics.terms import MOST_EXPANDED
 from jaxpet.pipeline.measurement import Binning
 from jaxpet.pipeline.methods import check_settings
 from jaxpet.pipeline.settings import Settings
+from jaxpet.solvers.iterate import BINS_AT_ONCE
+from jaxpet.solvers.subsets import most_subsets_of_views
 
 _FLOAT_BYTES = 4
 # Python, JAX and compiled programs.
@@ -22,10 +25,6 @@ _BYTES_FOR_AN_EVENT = 100
 # How many arrays exist at once, of the size of the image and of the bins that are projected together.
 _IMAGES = {"osem": 8, "mlem": 8, "map": 16, "maxent": 16}
 _PROJECTIONS, _MAXENT_SINOGRAMS = 4, 36
-# The solvers' own limits: on their default subsets, and on the bins that they project together.
-_MOST_SUBSETS, _FEWEST_VIEWS, _BINS_AT_ONCE = 24, 6, 2**27
-# More floats than these stay compact, or in their file.
-_LARGEST_ARRAY = 2**28
 
 
 def estimate_memory(
@@ -50,18 +49,18 @@ def estimate_memory(
         corrections: How many have a value for each line, as attenuation and a sinogram of factors do.
     """
     check_settings(algorithm)
-    bins, usual = math.prod(geometry.shape), max(1, min(_MOST_SUBSETS, geometry.views // _FEWEST_VIEWS))
+    bins, usual = math.prod(geometry.shape), most_subsets_of_views(geometry.views)
     subsets = 1 if algorithm in ("mlem", "maxent") else subsets or usual
     # A sinogram's subsets each keep their sensitivity, and a list's share one.
     floats = math.prod(grid.shape) * (_IMAGES[algorithm] + (subsets if events is None else 0))
-    lines = min(math.prod(geometry.with_tof(None).shape), _LARGEST_ARRAY)
+    lines = min(math.prod(geometry.with_tof(None).shape), MOST_EXPANDED)
     floats += corrections * lines
     if algorithm == "maxent":
         floats += _MAXENT_SINOGRAMS * bins
     elif events is None:
-        floats += _PROJECTIONS * min(bins / subsets, _BINS_AT_ONCE) + histogram * bins
+        floats += _PROJECTIONS * min(bins / subsets, BINS_AT_ONCE) + histogram * bins
         # The model's factors, and the counts that are read ahead, at a byte each or more.
-        floats += lines + min(bins / _FLOAT_BYTES, _LARGEST_ARRAY)
+        floats += lines + min(bins / _FLOAT_BYTES, MOST_EXPANDED)
     return _PROGRAM_BYTES + _FLOAT_BYTES * floats + _BYTES_FOR_AN_EVENT * (events or 0)
 
 

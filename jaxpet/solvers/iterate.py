@@ -24,7 +24,7 @@ Scalar = Float[Array, ""]
 Sum = TypeVar("Sum")
 
 # A scan with more bins than this is projected in pieces. One of them takes 512 MiB in float32.
-_BINS_AT_ONCE = 2**27
+BINS_AT_ONCE = 2**27
 
 
 class _Sums(NamedTuple):
@@ -51,7 +51,7 @@ class Iterate:
     ) -> None:
         self._scan, self._known_sensitivity = (model, counts), sensitivity
         self.image, self.index, self.subsets = image, index, subsets
-        most_views = max(1, _BINS_AT_ONCE * model.views // max(1, math.prod(model.data_shape)))
+        most_views = max(1, BINS_AT_ONCE * model.views // max(1, math.prod(model.data_shape)))
         self._pieces = math.ceil(math.ceil(model.views / subsets) / most_views)
 
     @functools.cached_property

@@ -36,7 +36,10 @@ def total_counts(counts: Array | Term, dtype: Any = jnp.float32) -> Float[Array,
 
 def most_subsets(model: Model) -> int:
     """Up to 24 of at least 6 views each, or somewhat fewer where that saves padding."""
-    views = max(1, model.views)
+    return most_subsets_of_views(max(1, model.views))
+
+
+def most_subsets_of_views(views: int) -> int:
     allowed = [count for count in _CHOICES if count <= max(1, views // _FEWEST_VIEWS)]
     close = [count for count in allowed if 3 * count >= 2 * allowed[0]]
     return min(close, key=lambda count: int(20 * (-views % count) / views))

@@ -165,8 +165,8 @@ def test_randoms_and_scatter_are_estimated_saved_and_taken_back(jaxpet, uniform,
     np.testing.assert_allclose(jp.io.read_sinogram("r.hs").values, 10 * pairs, rtol=0.01)
     np.testing.assert_allclose(jp.io.read_sinogram("s.hs").values, scatter, atol=0.05 * scatter.max())
     # As a clinical scanner's would, the scatter stays in its file.
-    monkeypatch.setattr("jaxpet.pipeline.given._MOST_LOADED", 0)
-    monkeypatch.setattr("jaxpet.physics.terms._MOST_EXPANDED", 0)
+    monkeypatch.setattr("jaxpet.pipeline.given.MOST_EXPANDED", 0)
+    monkeypatch.setattr("jaxpet.physics.terms.MOST_EXPANDED", 0)
     uniform("--attenuation mu.hv --background r.hs --background s.hs")
     np.testing.assert_allclose(jp.io.read_image("a.hv").values, first, atol=1e-3)
 

@@ -97,7 +97,7 @@ def test_every_builder_expects_the_same_counts(name, truth, monkeypatch):
 
     binned = [corrected_model(counts, GEOMETRY, GRID, **keywords)]
     lists = [listmode.Scan(GEOMETRY, GRID, **keywords).model(events)]
-    monkeypatch.setattr(terms, "_MOST_EXPANDED", 0)
+    monkeypatch.setattr(terms, "MOST_EXPANDED", 0)
     monkeypatch.setattr(terms, "_BINS_IN_A_BLOCK", 3 * 15 * GEOMETRY.planes)
     lists.append(corrected_model(events, GEOMETRY, GRID, **keywords))
     if name == "sum of terms":

@@ -56,7 +56,7 @@ def test_finer_factors_add_up_only_if_they_hold_the_crystal_pairs(tmp_path):
 
 @pytest.mark.parametrize("most_loaded", [0, 100])
 def test_a_divisor_of_zero_is_a_dead_bin_in_memory_and_on_disk(tmp_path, monkeypatch, most_loaded):
-    monkeypatch.setattr(terms, "_MOST_LOADED", most_loaded)
+    monkeypatch.setattr(terms, "MOST_EXPANDED", most_loaded)
     geometry = jp.ParallelBeam(1, 3, 1.0, jp.TOF(1, 10.0, 10.0))
     jp.io.write_sinogram(tmp_path / "norm.hs", np.array([[[0, 2, 4]]]), geometry)
     np.testing.assert_array_equal(

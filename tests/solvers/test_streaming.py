@@ -100,7 +100,7 @@ def test_a_scan_too_large_for_the_memory_is_projected_in_pieces(monkeypatch, sub
         return it.log_likelihood, jp.stopping.duality_gap(it)
 
     expected = jp.osem(MODEL, COUNTS, subsets, 2, record=record)
-    monkeypatch.setattr(iterate, "_BINS_AT_ONCE", 50)
+    monkeypatch.setattr(iterate, "BINS_AT_ONCE", 50)
     # Another type of counts makes another program.
     model, counts = jp.stream(MODEL), COUNTS.astype(np.int16)
     result = jp.osem(model, counts, subsets, 2, record=record)
