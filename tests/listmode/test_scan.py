@@ -156,7 +156,7 @@ def test_the_model_of_a_list_of_a_new_length_compiles_nothing(caplog):
 def test_subsets_follow_the_order_of_the_projector_and_keep_each_events_terms():
     events = listmode.simulate(KEY, activity(FLAT), PARALLEL, FLAT, trues=300)[:256]
     model = jp.ListModeModel(jp.projector(events, FLAT), np.ones(FLAT.shape), np.arange(256.0), 1.0)
-    taken = np.array([model.subset_of(np.arange(256), q, 4) for q in range(4)])
+    taken = np.array([model.subset_of(np.arange(256, dtype=np.int32), q, 4) for q in range(4)])
     np.testing.assert_array_equal(taken.T.ravel(), model.operator.view_at(np.arange(256)))
     expected = np.arange(256) * joseph.project(events.start, events.end, FLAT, [activity(FLAT)])[0] + 1
     np.testing.assert_allclose(model.subset(1, 4).mean(activity(FLAT)), expected[taken[1]], rtol=1e-4)
