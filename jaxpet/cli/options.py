@@ -163,9 +163,9 @@ class Reconstruct:
             "N", "Passes over the data. By default about 40 updates; map runs until it converges.", min=1
         ),
     ] = None
-    beta: Annotated[float | None, _option("WEIGHT", "For map: more is smoother. By default 0.01.", min=0)] = (
-        None
-    )
+    beta: Annotated[
+        float | None, _option("WEIGHT", "For map: more is smoother. By default 0.003 to 0.01.", min=0)
+    ] = None
     checkpoint: Annotated[
         Path | None, _option("FILE", "Resumes a killed run. By default the image's name with .checkpoint.")
     ] = None

@@ -14,9 +14,11 @@ from jaxpet.geometry import ImageGrid
 from jaxpet.io.checkpoint import stored_schedule
 from jaxpet.models import Model
 from jaxpet.solvers import Checkpoint, Reconstruction, Status
-from jaxpet.solvers.driver import CheckpointLike, Scan
-from jaxpet.solvers.em import DEFAULT_UPDATES, default_subsets
+from jaxpet.solvers.driver import CheckpointLike, Scan, drive
+from jaxpet.solvers.em import DEFAULT_UPDATES, planned_osem
 from jaxpet.solvers.problem import survey
+from jaxpet.solvers.result import raise_on_failure
+from jaxpet.solvers.subsets import effective_counts
 
 _SETTINGS = {
     "osem": {"subsets", "iterations"},
@@ -25,6 +27,9 @@ _SETTINGS = {
     "maxent": set(),
 }
 _BETA = 0.01
+# The prior costs a spike up to 6 beta of its activity, and a sparse scan's image is all spikes. So below
+# these noise-equivalent counts through a voxel the default falls with them, to this share of itself.
+_AMPLE_COUNTS, _LEAST_SHARE = 1000.0, 0.3
 # The PETRIC challenge's rounding of the prior's corner, as a share of the start image's maximum.
 _EPSILON = 1e-3
 # The updates of EM-ML, and of OSEM with subsets that the caller chose.
@@ -50,11 +55,13 @@ def solve(
         algorithm: "osem", "mlem", "map" or "maxent".
         subsets: Those of OSEM. By default they are chosen from the views and the counts.
         iterations: Passes over the data. By default enough for 40 to 48 updates; MAP runs until it converges.
-        beta: The weight of MAP's relative difference prior, as a share of the sensitivity. By default 0.01.
+        beta: The weight of MAP's relative difference prior, as a share of the sensitivity. By default 0.01,
+            and down to 0.003 for a sparse scan.
         checkpoint: As in `mlem`.
         report: Called with the name and the text of each step.
     """
     check_settings(algorithm, subsets=subsets, iterations=iterations, beta=beta)
+    iterations = None if iterations is None else whole_number("iterations", iterations)
     say = report or (lambda _name, _text: None)
     stored = None
     if checkpoint is not None:
@@ -70,16 +77,23 @@ def solve(
         return solvers.mlem(model, counts, iterations or _UPDATES, checkpoint=checkpoint)
     scan = Scan.of(model, counts, None, None, None)
     if algorithm == "osem":
-        count = int(default_subsets(scan)) if subsets is None else whole_number("subsets", subsets)
-        iterations = iterations or math.ceil((DEFAULT_UPDATES if subsets is None else _UPDATES) / count)
-        say("method", f"OSEM, {iterations} iterations of {count} subsets")
-        return solvers.osem(model, counts, subsets, iterations, checkpoint=checkpoint)
+        method, problem = planned_osem(scan, subsets)
+        iterations = iterations or math.ceil(
+            (DEFAULT_UPDATES if subsets is None else _UPDATES) / problem.subsets
+        )
+        say("method", f"OSEM, {iterations} iterations of {problem.subsets} subsets")
+        return raise_on_failure(
+            drive(scan, method, iterations, checkpoint, None, name="OSEM", problem=problem).result
+        )
 
-    beta = _BETA if beta is None else beta
+    found = survey(scan.model, scan.counts, 1, scan.dtype)
+    if beta is None:
+        share = float(effective_counts(scan.model, found.total_counts)) / _AMPLE_COUNTS
+        beta = _BETA if stored is not None else round(_BETA * min(1, max(_LEAST_SHARE, share)), 4)
     say("method", f"MAP, relative difference prior, beta {beta:g}")
     start = solvers.osem(model, counts, subsets, 1).image
     # Weighing by the sensitivity frees beta of the image's unit and of the scale of the factors.
-    kappa = jnp.sqrt(survey(scan.model, scan.counts, 1, scan.dtype).sensitivity)
+    kappa = jnp.sqrt(found.sensitivity)
     prior = priors.RelativeDifference(grid, beta, epsilon=_EPSILON * start.max(), kappa=kappa)
     method = solvers.SVRG(None if stored is None else stored.subsets)
     result = solvers.map_estimate(

@@ -31,7 +31,7 @@ from jaxpet.solvers.iterate import Record, Scalar, Stop, log_likelihood_of
 from jaxpet.solvers.passes import Plan, Run
 from jaxpet.solvers.problem import Count, Method, Problem, survey
 from jaxpet.solvers.result import Reconstruction, has_no_image, raise_on_failure
-from jaxpet.solvers.signature import signature_of
+from jaxpet.solvers.signature import full_signature
 
 CheckpointLike = Checkpoint | str | os.PathLike[str] | None
 
@@ -119,6 +119,7 @@ def drive(
     *,
     name: str | None = None,
     prior: Prior | None = None,
+    problem: Problem | None = None,
     tolerance: Scalar | None = None,
     enough: Count | None = None,
     is_open_ended: bool = False,
@@ -127,11 +128,12 @@ def drive(
     """Take up to `passes`, in one `lax.scan` under tracing and otherwise in stretches between checkpoints.
 
     Args:
+        problem: That of `pose`, if the caller has it already.
         tolerance: The residual at which the run has converged.
         enough: The passes to take, if that is traced and `passes` only bounds it.
         is_open_ended: Whether `passes` is a default that an eager history need not fill.
     """
-    name, problem = name or type(method).__name__, pose(scan, method, prior)
+    name, problem = name or type(method).__name__, problem or pose(scan, method, prior)
     plan = Plan(method, scan.record, scan.stop, tolerance)
     run = steps.begin(problem, plan, scan.start, None if scan.earlier is None else scan.earlier.state)
     if method.is_multiplicative and not is_traced(run.is_stuck) and run.is_stuck:
@@ -154,7 +156,7 @@ def drive(
         # A model that the method holds counts by what it does, not by its tables.
         settings = jax.tree.leaves(method, is_leaf=lambda node: isinstance(node, Model))
         others = [method.image(run.state), *filter(eqx.is_array, settings)]
-        file = checkpoint.open(description, scan.given_counts, lambda: signature_of(problem, *others))
+        file = checkpoint.open(description, scan.given_counts, lambda: full_signature(problem, *others))
         interval = checkpoint.interval(scan.model)
         run, entries = _restored(file, plan, run, entries)
 

@@ -16,7 +16,7 @@ from jaxpet._arithmetic import ratio
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape, is_traced, whole_number
 from jaxpet.models import Model, stream
 from jaxpet.solvers import trees
-from jaxpet.solvers.driver import CheckpointLike, Scan, drive
+from jaxpet.solvers.driver import CheckpointLike, Scan, drive, pose
 from jaxpet.solvers.inputs import checked_counts
 from jaxpet.solvers.iterate import Image, Iterate, Record, Stop, log_likelihood_of, multiplied
 from jaxpet.solvers.problem import Count, Method, Problem
@@ -170,9 +170,19 @@ def streamed_osem(
     return raise_on_failure(_osem(scan, subsets, iterations, None, progress, after_pass))
 
 
-def default_subsets(scan: Scan) -> Count:
-    """How many subsets `osem` takes of a scan."""
-    return safe_subsets(scan.model, total_counts(scan.counts, scan.dtype), most_subsets(scan.given_model))
+def planned_osem(scan: Scan, subsets: int | None) -> tuple[Method, Problem]:
+    """The method for these subsets or the default ones, and its problem."""
+    if subsets is not None:
+        method = EM(subsets=subsets)
+        warn_if_sparse(scan.model, scan.counts, method.count(scan.given_model))
+        return method, pose(scan, method, None)
+    safe = safe_subsets(scan.model, total_counts(scan.counts, scan.dtype), most_subsets(scan.given_model))
+    # The counts give a first answer. The subsets' sensitivities, which the run needs anyway, may lower it.
+    while not is_traced(safe):
+        problem = pose(scan, method := _NestedEM(subsets=int(safe)), None)
+        if not is_traced(safe := problem.survey.safe_subsets) and int(safe) == problem.subsets:
+            return method, problem
+    return _MergingEM(), pose(scan, _MergingEM(), None)
 
 
 def _osem(
@@ -183,16 +193,11 @@ def _osem(
     progress: bool | None,
     after_pass: Callable[[Reconstruction], object] | None = None,
 ) -> Reconstruction:
-    enough = None
-    if subsets is not None:
-        method, passes = EM(subsets=subsets), _TEXTBOOK_PASSES
-        warn_if_sparse(scan.model, scan.counts, method.count(scan.given_model))
-    elif is_traced(safe := default_subsets(scan)):
-        method, passes = _MergingEM(), DEFAULT_UPDATES
-        enough = -(-DEFAULT_UPDATES // safe) if iterations is None else None
-    else:
-        method, passes = _NestedEM(subsets=int(safe)), math.ceil(DEFAULT_UPDATES / int(safe))
-    passes = passes if iterations is None else whole_number("iterations", iterations, 0)
-    return drive(
-        scan, method, passes, checkpoint, progress, name="OSEM", enough=enough, after_pass=after_pass
-    ).result
+    passes = None if iterations is None else whole_number("iterations", iterations, 0)
+    (method, problem), enough = planned_osem(scan, subsets), None
+    if passes is None and isinstance(method, _MergingEM):
+        passes, enough = DEFAULT_UPDATES, -(-DEFAULT_UPDATES // problem.survey.safe_subsets)
+    elif passes is None:
+        passes = math.ceil(DEFAULT_UPDATES / problem.subsets) if subsets is None else _TEXTBOOK_PASSES
+    options = {"name": "OSEM", "problem": problem, "enough": enough, "after_pass": after_pass}
+    return drive(scan, method, passes, checkpoint, progress, **options).result

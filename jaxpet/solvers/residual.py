@@ -8,22 +8,29 @@ is about `P g / c`, with the smallest `c` seen of late.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxpet._arithmetic import ratio
+from jaxpet.operators.rows import materialise
 from jaxpet.solvers.iterate import Image, Scalar
 from jaxpet.solvers.problem import Count, Problem
 
-# Below this curvature, still flatter directions hide behind the measured one. Allow for them, up to a limit.
-_WELL_CONDITIONED, _MOST_ALLOWANCE = 0.05, 10.0
+# Flatter directions hide behind the measured one, the more so the lower it is and the longer the run.
+# These say where the margin for them begins, and where it ends.
+_WELL_CONDITIONED, _QUICK_RUN, _MOST_MARGIN = 0.05, 8, 30.0
 # Assumed while no move has been measured.
 _UNKNOWN_CURVATURE = 1e-3
 # The smallest curvature is forgotten at this rate, for rounding makes one up now and then.
 _RECOVERY = 1.5
-# Where noise hides the curvature, the image may go on at its present speed for this share of the run so far.
-_DRIFT = 0.1
 # The gradient is a difference of two sums of the sensitivity's size, each good to a few last digits.
 _ROUNDING = 4
+# Activity above this multiple of the typical one is a hot spot. It takes a few rounds to find both.
+_HOT, _ROUNDS = 3.0, 6
+# A voxel is in the object, even if it is cold, where there is activity within this many voxels.
+_NEAR = 3
+# The weight of a voxel deep in the object, which puts the estimate on the high side.
+_FULL_WEIGHT = 1.9
 
 
 class Residual(NamedTuple):
@@ -46,25 +53,37 @@ class Residual(NamedTuple):
         measured = ratio((move * (self.gradient - gradient)).sum(), (move * ratio(move, scale)).sum())
         lowest = jnp.where(measured > 0, jnp.minimum(measured, _RECOVERY * self.curvature), self.curvature)
         curvature = jnp.minimum(lowest, jnp.where(measured > 0, 1, _UNKNOWN_CURVATURE))
-        allowance = jnp.clip(jnp.sqrt(_WELL_CONDITIONED / curvature), 1, _MOST_ALLOWANCE)
-        rounding = _ROUNDING * jnp.finfo(image.dtype).eps * problem.sensitivity
-        resolved = gradient - jnp.clip(gradient, -rounding, rounding)
-        newton_step = jnp.maximum(scale * resolved / curvature, -image)
-        drift = move * (_DRIFT * passes / jnp.maximum(passes - self.passes, 1)).astype(image.dtype)
-        value = jnp.maximum(allowance * _size(problem, image, newton_step), _size(problem, image, drift))
+        margin = jnp.maximum(jnp.sqrt(_WELL_CONDITIONED / curvature), (passes / _QUICK_RUN) ** 1.5)
+        distance = _relative_size(problem, image, gradient, scale / curvature)
+        value = jnp.clip(margin.astype(image.dtype), 1, _MOST_MARGIN) * distance
         return Residual(value, image, gradient, lowest, passes)
 
 
-def _size(problem: Problem, image: Image, change: Image) -> Scalar:
-    """The root mean square of a change over the object, as a share of the object's typical activity.
+def _relative_size(problem: Problem, image: Image, gradient: Image, step: Image) -> Scalar:
+    """The root mean square of `step * gradient` over the object, as a share of its typical activity.
 
-    Square roots keep a hot spot from setting that scale. Air and poorly seen voxels count for less.
+    Air and poorly seen voxels count for less.
     """
-    image, change = (jnp.where(problem.sensitivity > 0, x / problem.level, 0) for x in (image, change))
+    sensitivity, step = problem.sensitivity, step / problem.level
+    image = jnp.where(sensitivity > 0, image / problem.level, 0)
     # A scan without counts has an empty maximum, which is no unit for anything.
-    image = jnp.where(problem.survey.total_counts > 0, image, problem.sensitivity > 0)
-    typical = ratio(image.sum(), jnp.sqrt(image).sum()) ** 2
-    voxels = ratio(image.sum(), typical)
-    seen = ratio(problem.sensitivity, ratio((problem.sensitivity * image).sum(), image.sum()))
-    weighted = ratio(2 * image, image + typical / 2) * ratio(change, typical)
-    return jnp.sqrt(ratio((seen * weighted**2).sum(), voxels))
+    body = activity = jnp.where(problem.survey.total_counts > 0, image, sensitivity > 0)
+    typical = jnp.ones((), image.dtype)
+    for _ in range(_ROUNDS):
+        typical = ratio(body.sum(), jnp.sqrt(body).sum()) ** 2
+        body = jnp.minimum(activity, _HOT * typical)
+    # In a hot spot even the gradient's rounding stands for a distance that counts.
+    rounding = _ROUNDING * jnp.finfo(image.dtype).eps * sensitivity * ratio(body, activity, 1)
+    change = jnp.maximum(step * (gradient - jnp.clip(gradient, -rounding, rounding)), -image)
+    nearby, seen = _local_mean(activity), ratio(sensitivity, ratio((sensitivity * body).sum(), body.sum()))
+    weighted = _FULL_WEIGHT * ratio(nearby, nearby + typical / 2) * ratio(change, typical)
+    return jnp.sqrt(ratio((seen * weighted**2).sum() * typical, body.sum()))
+
+
+def _local_mean(image: Image) -> Image:
+    width = 2 * _NEAR + 1
+    for axis in range(image.ndim):
+        padded = jnp.pad(image, [(_NEAR * (other == axis),) * 2 for other in range(image.ndim)], "edge")
+        total = sum(jax.lax.slice_in_dim(padded, k, k + image.shape[axis], axis=axis) for k in range(width))
+        image = materialise(lambda total=total: total / width)
+    return image

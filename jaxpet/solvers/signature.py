@@ -1,10 +1,11 @@
 """A few numbers that tell one run's inputs from another's by what they do, however they are stored."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxpet.solvers.iterate import Image
+from jaxpet.solvers.iterate import Image, Iterate
 from jaxpet.solvers.problem import Problem
 
 Signature = Float[Array, "part 3"]
@@ -19,10 +20,23 @@ def signature_of(problem: Problem, *others: Array) -> Signature:
     survey = problem.survey
     probe = problem.level * (1.5 + _noise(problem.sensitivity, 1))
     subset = problem.subset_at(probe, jnp.zeros(1, jnp.int32), jnp.int32(0))
-    images = problem.sensitivity, subset.correction, problem.penalty_gradient(probe)
+    images = problem.sensitivity, subset.correction, *(problem.penalty_gradient(n * probe) for n in (1, 100))
     return jnp.stack(
         [sketch(part) for part in (survey.total_counts, survey.total_background, *images, *others)]
     )
+
+
+@eqx.filter_jit
+def full_signature(problem: Problem, *others: Array) -> Signature:
+    """Also each subset's factors and background where it has counts, which takes a sweep through the data."""
+    order, blank = jnp.arange(problem.subsets, dtype=jnp.int32), jnp.zeros_like(problem.sensitivity)
+
+    def sums(part: Iterate) -> list[Array]:
+        terms = part.model.factors, part.model.background
+        return [(part.counts * part.model.on_bins(term, blank.dtype)).sum() for term in terms]
+
+    of_subsets = jax.lax.map(lambda place: problem.subset_at(blank, order, place).total(sums), order)
+    return signature_of(problem, *of_subsets, *others)
 
 
 def agree(first: Signature, second: Signature) -> Bool[Array, ""]:

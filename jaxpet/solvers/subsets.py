@@ -23,6 +23,8 @@ _CHOICES = (24, 18, 16, 12, 9, 8, 6, 4, 3, 2, 1)
 _FEWEST_VIEWS = 6
 # Noise-equivalent counts of one subset through a typical voxel. End slices and cold regions get far fewer.
 _ENOUGH_COUNTS, _TOO_FEW_COUNTS = 50.0, 3.0
+# What the subset that sees a voxel worst must have of an equal share, on average over the field of view.
+_LEAST_BALANCE = 0.4
 
 
 class SparseSubsetsWarning(UserWarning):
@@ -46,12 +48,29 @@ def most_subsets_of_views(views: int) -> int:
 
 
 @eqx.filter_jit
-def safe_subsets(model: Model, total: Float[Array, ""], most: int) -> Int[Array, ""]:
-    """The largest divisor of `most` on the way down to 1 that leaves each subset enough counts."""
-    divisors = jnp.array(_divisors(most), jnp.int32)
+def safe_subsets(
+    model: Model, total: Float[Array, ""], most: int, sensitivities: Float[Array, "subset ..."] | None = None
+) -> Int[Array, ""]:
+    """The largest divisor of `most` on the way down to 1 that leaves each subset enough counts.
+
+    Given the sensitivities of the `most` subsets, each must also see its share of the image.
+    """
+    divisors = _divisors(most)
+    is_safe = jnp.array(divisors) <= effective_counts(model, total) / _ENOUGH_COUNTS
+    if sensitivities is not None and len(sensitivities) > 1:
+        inside = jnp.broadcast_to(model.field_of_view(), sensitivities.shape[1:])
+        whole, balance = jnp.sum(sensitivities.sum(axis=0), where=inside), []
+        for count in divisors:
+            sensitivities = sensitivities.reshape(-1, count, *inside.shape).sum(axis=0)
+            balance.append(count * jnp.sum(sensitivities.min(axis=0), where=inside))
+        is_safe &= jnp.stack(balance) >= _LEAST_BALANCE * whole
+    return jnp.where(is_safe, jnp.array(divisors, jnp.int32), 1).max()
+
+
+def effective_counts(model: Model, total: Float[Array, ""]) -> Float[Array, ""]:
+    """The noise-equivalent counts through a voxel."""
     signal = ratio(jnp.maximum(total - model.total_background(), 0), total)
-    affordable = counts_through_voxel(model, total) * signal**2 / _ENOUGH_COUNTS
-    return jnp.where(divisors <= affordable, divisors, 1).max()
+    return counts_through_voxel(model, total) * signal**2
 
 
 def counts_through_voxel(model: Model, total: Float[Array, ""]) -> Float[Array, ""]:

@@ -216,3 +216,12 @@ def test_progress_jit_vmap_grad_and_statuses(case, capsys):
     np.testing.assert_allclose(results.image[0], eager.image, rtol=1e-3)
     assert results.status[3] == jp.Status.INVALID_INPUT and not results.image[3].any() and slopes[3] == 0
     np.testing.assert_allclose(slopes[0], (values[1] - values[2]) / (2 * step), rtol=1e-2)
+
+
+def test_a_checkpoint_notices_a_change_outside_its_first_subset(tmp_path):
+    (model, counts, _), saved = matrix(), Checkpoint(tmp_path / "run.checkpoint", 1)
+    tilted = 30 + np.outer(np.arange(13) % 2, np.linspace(-5, 5, 7))
+    level, other = (jp.EmissionModel(model.operator, 1.0, values) for values in (0 * tilted + 30, tilted))
+    jp.osem(level, counts, 2, 2, checkpoint=saved)
+    with pytest.raises(ValueError, match="corrections"):
+        jp.osem(other, counts, 2, 2, checkpoint=saved)

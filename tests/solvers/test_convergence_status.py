@@ -65,6 +65,18 @@ def test_the_default_run_meets_the_petric_criteria(scan, kind):
 
 
 @pytest.mark.slow
+def test_a_hot_spot_does_not_loosen_the_tolerance(scan):
+    phantom, model, _, matrix = scan
+    hot = np.where(phantom.regions["sphere_37mm"], 300, phantom.activity).astype(np.float32)
+    counts = np.asarray(model.sample(jax.random.key(6), hot))
+    prior = PRIORS["total variation"](3e-3 * model.sensitivity()[phantom.mu > 0].mean())
+    result, background = jp.map_estimate(model, counts, prior), phantom.regions["background"]
+    expected, regions = maximum(model, counts, matrix, prior), {"lung": phantom.regions["lung"]}
+    assert result.status == jp.Status.OK
+    assert jp.diagnostics.petric_criteria(result.image, expected, phantom.mu > 0, background, regions).passed
+
+
+@pytest.mark.slow
 def test_a_derivative_is_right_or_nan(scan):
     _, model, counts, _ = scan
 

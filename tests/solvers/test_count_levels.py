@@ -39,6 +39,20 @@ def test_the_body_mean_is_that_of_mlem(total, background):
 
 
 @pytest.mark.slow
+def test_the_default_prior_keeps_a_sparse_volumes_mean():
+    scanner = jp.Scanner.cylinder(radius_mm=200.0, crystals_per_ring=72, rings=3, ring_spacing_mm=20.0)
+    grid, body = jp.ImageGrid((5, 24, 24), 10.0), np.stack([BODY] * 5)
+    model = jp.EmissionModel(jp.projector(jp.SinogramGeometry(scanner, 29), grid))
+    model = model.with_total_counts(1e3, body, 0.3)
+    replicates = np.random.default_rng(2).poisson(model.mean(body), (5, *model.data_shape))
+    found, expected = (
+        np.mean([np.asarray(solve(model, counts, grid, name).image)[body] for counts in replicates])
+        for name in ("map", "mlem")
+    )
+    assert found == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.slow
 def test_traced_counts_choose_the_same_subsets_for_each_replicate():
     model, _ = scans(1e6, 0.0)
     means = np.multiply.outer([1e-4, 4e-3, 1e-2, 1], model.mean(BODY))
@@ -65,6 +79,14 @@ def test_sparse_events_and_networks_keep_their_activity():
         jp.osem(model, events.counts, 21)
     with pytest.raises(ValueError, match="exceeds"):
         jp.osem(model, events.counts, len(events) + 1)
+
+
+def test_subsets_that_see_unequal_shares_are_merged():
+    matrix = np.random.default_rng(0).random((24, 3))
+    counts = 1e4 * matrix.sum(axis=1)
+    for factors, passes in (np.ones(24), 12), (np.tile([1, 0.01], 12), 48):
+        model = jp.EmissionModel(jp.MatrixOperator(matrix), factors)
+        assert jp.osem(model, factors * counts).iterations == passes
 
 
 @given(st.integers(1, 2000))

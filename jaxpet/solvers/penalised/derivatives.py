@@ -11,13 +11,15 @@ from jaxpet.solvers.driver import Scan, drive, pose
 from jaxpet.solvers.implicit import constant, with_implicit_derivatives
 from jaxpet.solvers.iterate import Image
 from jaxpet.solvers.penalised.svrg import SVRG
-from jaxpet.solvers.result import Reconstruction, Status, has_no_image
+from jaxpet.solvers.result import Reconstruction, has_no_image
 
 MOST_PASSES = 1000
 # A derivative depends on which voxels are empty, and on the prior's curvature. Both settle after the image.
 _TOLERANCES = {"float32": 1e-4, "float64": 1e-7}
 # An image further than this from the maximum, relative to its length, has no claim to its derivatives.
 _FURTHEST = 0.01
+# Where rounding keeps the run from its tolerance, this is near enough.
+_LARGEST_RESIDUAL = 1e-3
 
 
 def with_derivatives(scan: Scan, prior: Prior, result: Reconstruction) -> Image:
@@ -27,14 +29,14 @@ def with_derivatives(scan: Scan, prior: Prior, result: Reconstruction) -> Image:
 
 
 def _maximum(scan: Scan, prior: Prior, result: Reconstruction) -> Image:
-    def refine() -> tuple[Image, Reconstruction]:
+    def refine() -> tuple[Image, Any, Reconstruction]:
         warm = scan._replace(start=result.image, earlier=None, record=None, stop=None)
         tolerance = jnp.where(has_image, _TOLERANCES[scan.dtype.name], jnp.inf).astype(scan.dtype)
         refined, run, _ = drive(warm, SVRG(), MOST_PASSES, None, False, prior=prior, tolerance=tolerance)
-        return run.state.image, refined
+        return run.state.image, run.residual, refined
 
     has_image, problem = ~has_no_image(result.status), pose(scan, SVRG(1), prior)
-    (unseen, refined), fixed = constant(eqx.filter_closure_convert(refine))(), constant(problem)
+    (unseen, residual, refined), fixed = constant(eqx.filter_closure_convert(refine))(), constant(problem)
     solution = jnp.where(has_image, jnp.where(fixed.sensitivity > 0, refined.image, unseen), 0)
     scale = fixed.preconditioner(solution)
     # A voxel that one more step would empty counts as empty, and stays so.
@@ -46,7 +48,7 @@ def _maximum(scan: Scan, prior: Prior, result: Reconstruction) -> Image:
         solution,
         lambda image: -problem.gradient(problem.at(image)),
         jnp.where(free, scale, 0),
-        converged=(refined.status == Status.OK) & (distance <= _FURTHEST * length),
+        converged=(residual.value <= _LARGEST_RESIDUAL) & (distance <= _FURTHEST * length),
     )
     return jnp.where(fixed.sensitivity > 0, solution, 0)
 
