@@ -54,7 +54,7 @@ OPTIMUM = optimum(COUNTS)
 def test_default_finds_the_maximum(seed, level, background, beta):
     counts = counts_of(seed, level, background)
     prior = jp.priors.RelativeDifference(GRID, beta=beta, epsilon=0.01)
-    result = jp.map_estimate(model_of(background=level * background), counts, prior, PASSES)
+    result = jp.map_estimate(model_of(background=level * background), counts, prior)
     expected = optimum(counts, beta, level * background)
     assert result.status == jp.Status.OK
     np.testing.assert_allclose(result.image, expected, atol=2e-3 * expected.max())
