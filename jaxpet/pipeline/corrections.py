@@ -183,8 +183,9 @@ def _delayed(settings: Settings, scan: Measurement, report: Report) -> Any:
     if settings.randoms is False or "randoms" in _applied(scan):
         return None
     if settings.delayed is not None:
-        delayed = given.delayed(settings.delayed, scan)
-        total = delayed.sum(dtype=np.float64)
+        counts, share = given.delayed(settings.delayed, scan)
+        # Without a time-of-flight axis they stand for the whole window.
+        delayed, total = counts if share == 1 else counts / np.float32(share), counts.sum(dtype=np.float64)
     elif total := scan.delayed_total:
         delayed = scan.delayed
         if settings.randoms is None and (settings.background or settings.additive):

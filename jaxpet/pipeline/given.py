@@ -1,5 +1,6 @@
 """Factors and backgrounds that are given as numbers or as sinogram files."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -13,10 +14,12 @@ from jaxtyping import Array, Float, Int
 from jaxpet import io
 from jaxpet._checks import check_nonnegative
 from jaxpet._mapped import slabs
+from jaxpet.geometry import TOF, SinogramGeometry
 from jaxpet.geometry.sinogram import Geometry
 from jaxpet.io.files import PathLike
 from jaxpet.io.summary import describe_acquisition
 from jaxpet.physics.host_array import HostArray
+from jaxpet.physics.randoms import tof_shares
 from jaxpet.physics.terms import MOST_EXPANDED, PerBin, Term, plus, times
 from jaxpet.pipeline.matching import averaged_into, same_lines, summed_into
 from jaxpet.pipeline.measurement import Measurement
@@ -77,9 +80,28 @@ def background(name: str, terms: Sequence[NumberOrFile], scan: Measurement) -> P
     return plus(*parts) if parts else None
 
 
-def delayed(path: PathLike, scan: Measurement) -> Float[np.ndarray, "plane view radial"]:
-    """The delayed events of each line of the prompts."""
-    return _read("delayed", path, scan.geometry.with_tof(None), summed_into, frame=scan.acquisition)
+def delayed(path: PathLike, scan: Measurement) -> tuple[Float[np.ndarray, "plane view radial"], float]:
+    """The delayed events of each line of the prompts, and the share of the coincidence window they cover."""
+    geometry, fit, share = scan.geometry, summed_into, 1.0
+    if (tof := io.read_geometry(path).tof) is not None:
+        # Bins beyond those of the prompts may lie outside a window that the scanner does not state.
+        spare = 0 if geometry.tof is None else tof.bins - geometry.tof.bins * geometry.tof.bin_mm / tof.bin_mm
+        beyond = max(0, math.floor(spare / 2 + 0.01))
+        kept = dataclasses.replace(tof, bins=tof.bins - 2 * beyond)
+        fit, share = functools.partial(_middle_summed_into, beyond=beyond), _share_of_window(kept, geometry)
+    return _read("delayed", path, geometry.with_tof(None), fit, frame=scan.acquisition), share
+
+
+def _middle_summed_into(values: np.ndarray, own: Geometry, geometry: Geometry, beyond: int) -> np.ndarray:
+    return summed_into(values[beyond : len(values) - beyond], own, geometry)
+
+
+def _share_of_window(tof: TOF, geometry: Geometry) -> float:
+    """If the scanner states no window, the bins of `geometry` fill it."""
+    states_window = isinstance(geometry, SinogramGeometry) and geometry.scanner.coincidence_window_ns
+    if geometry.tof is not None and not states_window:
+        return tof.bins * tof.bin_mm / (geometry.tof.bins * geometry.tof.bin_mm)
+    return float(tof_shares(geometry.with_tof(tof)).mean()) * tof.bins
 
 
 class _Inverse(Term):

@@ -1,3 +1,6 @@
+import dataclasses
+import types
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,6 +8,7 @@ from hypothesis import strategies as st
 
 import jaxpet as jp
 from jaxpet.geometry import Events
+from jaxpet.physics.randoms import tof_shares
 from jaxpet.pipeline import given as terms
 from jaxpet.pipeline.matching import summed_into
 from jaxpet.pipeline.profiles import profiles_of_counts, profiles_of_events, profiles_of_term
@@ -80,3 +84,16 @@ def test_a_term_is_written_in_parts(tmp_path, monkeypatch, tof_bins):
     write_term(tmp_path / "a.hs", values, FINE.with_tof(TOF), None, jp.io.Acquisition(), False)
     expected = values if tof_bins > 1 else 9 * values[0]
     np.testing.assert_array_equal(jp.io.read_sinogram(tmp_path / "a.hs").values, expected)
+
+
+@pytest.mark.parametrize("window_mm", [None, 150.0])
+@pytest.mark.parametrize("own", [None, TOF, jp.TOF(13, 10.0, 40.0), jp.TOF(2, 25.0, 40.0)])
+def test_a_file_of_delayed_events_gives_the_same_randoms_in_any_tof_bins(tmp_path, window_mm, own):
+    scanner = dataclasses.replace(SCANNER, coincidence_window_ns=window_mm and window_mm / 149.896)
+    geometry = jp.SinogramGeometry(scanner, 9, tof=TOF)
+    # One event for each mm of each line.
+    values = np.full(geometry.with_tof(own).shape, own.bin_mm if own else window_mm or 90.0, np.float32)
+    jp.io.write_sinogram(tmp_path / "d.hs", values, geometry.with_tof(own))
+    scan = types.SimpleNamespace(geometry=geometry, acquisition=jp.io.Acquisition())
+    counts, share = terms.delayed(tmp_path / "d.hs", scan)
+    np.testing.assert_allclose(counts / share * tof_shares(geometry), 10, rtol=1e-4)
