@@ -42,6 +42,13 @@ _CLEAR_FALL, _FAINT_FALL, _LEAST_SIGMAS = 0.25, 0.05, 6.0
 _BODY_STEPS = 4
 # Slabs beyond the ends of a body count less than this share of the busiest.
 _BUSY = 0.6
+# A body's outline is sought down to this share of the mean level, which a hot organ sets, and of the gross
+# counts, whose background is inexact. It lies within this share of the radius, clear of coincidence rules.
+_FAINTEST_BODY, _LEAST_OF_GROSS, _WIDEST_OUTLINE = 1e-3, 0.1, 0.55
+# A map's slice is blank if it has less than this share of the matter of one within these steps.
+_BLANK, _NEAR_STEPS = 0.25, 3
+# Resolution and alignment may put counts this far beyond the flat end of a phantom.
+_END_MARGIN_MM = 4.0
 
 
 class GridTooSmallError(ValueError):
@@ -75,9 +82,11 @@ class Coverage:
         seen = (weight > 0) & (net > 0)
         if not seen.any():
             return
-        usual_level = np.average(net[seen] / weight[seen], weights=net[seen])
+        mean_level = float(np.average(net[seen] / weight[seen], weights=net[seen]))
+        usual_level = min(mean_level, self._outline_level(profiles.sum(axis=1, keepdims=True), mean_level))
         if mu is not None and np.asarray(mu).max() > LEAST_MATTER_MU:
             self._check_map(profiles, np.asarray(mu), mu_grid, usual_level)
+            self._check_blank_slices(counts, np.asarray(mu), mu_grid, usual_level)
         self._check_grid(counts, grid, usual_level)
 
     def _sample_lines(self) -> None:
@@ -88,6 +97,7 @@ class Coverage:
             scanner, z = geometry.scanner, np.array(geometry.axial_endpoints())
             radius_mm = scanner.radius_mm
             bin_mm = geometry.arc_bin_mm or math.pi * radius_mm / scanner.crystals_per_ring
+        self._radius_mm = radius_mm
         self._step_mm = max(radius_mm / _STEPS_IN_A_RADIUS, bin_mm)
         self._steps = math.ceil(min(self._field.radius_mm, _WIDEST * radius_mm) / self._step_mm)
         climb_mm = np.abs(z[1] - z[0])
@@ -155,6 +165,17 @@ class Coverage:
             [np.bincount(cell, values[used], math.prod(shape)).reshape(shape) for values in columns]
         )
 
+    def _outline_level(self, pooled: Profiles, mean_level: float) -> float:
+        """The level just inside the body's outline, which no hot organ sets; infinite if none shows."""
+        levels, gross = _levels(pooled)[0], pooled[0, 0] / np.where(pooled[2, 0] > 0, pooled[2, 0], np.nan)
+        edges = _falls(pooled, np.inf, _FAINTEST_BODY * mean_level)[0] & (levels > _LEAST_OF_GROSS * gross)
+        edges[:, int(_WIDEST_OUTLINE * self._radius_mm / self._step_mm) :] = False
+        outermost = {way: np.flatnonzero(steps)[-1] for way, steps in enumerate(edges) if steps.any()}
+        if len(outermost) < _DIRECTIONS / 4:
+            return math.inf
+        inside = [np.nanmax(levels[way, max(step - 2, 0) : step + 1]) for way, step in outermost.items()]
+        return float(np.median(inside))
+
     def _check_grid(self, counts: np.ndarray, grid: ImageGrid, usual_level: float) -> None:
         # A projector reaches one voxel beyond the outermost centres.
         reach_mm, centre_mm = (np.array(grid.size_mm) + grid.voxel_mm) / 2, grid.center_mm
@@ -189,29 +210,73 @@ class Coverage:
     def _check_map(self, profiles: Profiles, mu: np.ndarray, grid: ImageGrid, usual_level: float) -> None:
         slab_levels = np.nan_to_num(_levels(profiles.sum(axis=(2, 3))))
         is_busy = slab_levels >= _BUSY * slab_levels.max()
-        profiles = profiles * ~self._shadow(mu, grid, len(is_busy))
+        middles_mm = self._field.low_z_mm + (np.arange(len(is_busy)) + 0.5) * self._step_mm
+        is_near = np.ones((len(is_busy), 1), bool)
+        if grid.ndim == 3:
+            apart_mm = np.abs(middles_mm[:, None] - grid.axes_mm()[0])
+            is_near = apart_mm <= 1.5 * self._step_mm + grid.voxel_mm[0]
+        profiles = profiles * ~self._shadow(mu, grid, is_near)
+        self._refuse_bodies(profiles, usual_level, middles_mm if len(is_busy) > 1 else None)
         # Pooling the slabs that the body fills finds it in fewer counts.
-        for pooled in (profiles, profiles[:, is_busy].sum(axis=1, keepdims=True)):
-            levels, edges = _levels(pooled), _edges(pooled, usual_level)
-            for slab in np.flatnonzero(edges.any(axis=(1, 2))):
-                # Only towards the outermost edge is a narrow source not smeared over many steps.
-                step = int(np.flatnonzero(edges[slab].any(axis=0))[-1])
-                if _is_wide(levels[slab, edges[slab, :, step]], step):
-                    z_mm = self._field.low_z_mm + (slab + 0.5) * self._step_mm
-                    near = "" if len(levels) == 1 else f", near z = {z_mm:.0f} mm"
-                    raise ValueError(
-                        "The counts show a body that the attenuation map lacks, up to "
-                        f"{(step + 1) * self._step_mm:.0f} mm from the axis{near}. Give a map of the whole "
-                        "body, arms included, and check that it lines up with the scan."
-                    )
+        self._refuse_bodies(profiles[:, is_busy].sum(axis=1, keepdims=True), usual_level, None)
 
-    def _shadow(self, mu: np.ndarray, grid: ImageGrid, slabs: int) -> Bool[np.ndarray, "slab direction step"]:
-        """Where lines cross more than a step of water, in the slab or its neighbours."""
-        *z, y, x = grid.axes_mm()
-        middles_mm = self._field.low_z_mm + (np.arange(slabs) + 0.5) * self._step_mm
-        is_near = np.ones((slabs, 1), bool)
-        if z:
-            is_near = np.abs(middles_mm[:, None] - z[0]) <= 1.5 * self._step_mm + grid.voxel_mm[0]
+    def _check_blank_slices(
+        self, counts: np.ndarray, mu: np.ndarray, grid: ImageGrid, usual_level: float
+    ) -> None:
+        """Slabs are too thick to show a few missing slices, so look beyond each flat end of the matter."""
+        if grid.ndim == 2 or isinstance(self._geometry, ParallelBeam):
+            return
+        (z, y, x), side_mm, is_matter = grid.axes_mm(), grid.voxel_mm[0], mu > LEAST_MATTER_MU
+        near_mm, areas = _NEAR_STEPS * self._step_mm, mu.sum(axis=(1, 2), where=is_matter)
+        is_body = areas > _BLANK * np.where(np.abs(z[:, None] - z) <= near_mm, areas, 0).max(axis=1)
+        # How far along z a line strays from its middle while it crosses the matter.
+        radius_mm = np.hypot(y[:, None], x)[is_matter.any(axis=0)].max()
+        climb_mm = np.maximum(np.abs(self._z_mm[1] - self._z_mm[0]), self._steepest_climbs_mm())
+        clear_mm = _END_MARGIN_MM + climb_mm * min(radius_mm / self._radius_mm, 1) / 2
+        padded = np.pad(is_body, 1)
+        for sign, is_last in ((-1, is_body & ~padded[:-2]), (1, is_body & ~padded[2:])):
+            for face_mm in z[is_last] + sign * side_mm / 2:
+                beyond_mm, slices_mm = (sign * (at - face_mm) for at in (self._z_mm.mean(axis=0), z))
+                gap_mm = slices_mm[is_body & (slices_mm > 0)].min(initial=np.inf) - side_mm / 2
+                is_blank = (clear_mm < beyond_mm) & (beyond_mm < np.minimum(near_mm, gap_mm - clear_mm))
+                is_inside = (-near_mm < beyond_mm) & (beyond_mm < 0)
+                if not (is_blank.any() and is_inside.any()):
+                    continue
+                profiles = self._profiles(counts, np.select([is_blank, is_inside], [0, 1], -1))
+                outside, inside = _levels(profiles.sum(axis=(2, 3)))
+                # The tip of a head that has moved a little counts far less than the slices before it.
+                if outside >= _BUSY * inside:
+                    is_near = (slices_mm > 0) & (slices_mm < min(near_mm + side_mm, gap_mm))
+                    unmapped = profiles[:, :1] * ~self._shadow(mu, grid, is_near[None])
+                    self._refuse_bodies(unmapped, usual_level, np.array([face_mm]))
+
+    def _steepest_climbs_mm(self) -> Float[np.ndarray, "plane 1 1"]:
+        """Among the ring pairs that each sampled plane merges."""
+        assert not isinstance(self._geometry, ParallelBeam)
+        planes, z = self._geometry.plane_of_rings(), np.array(self._geometry.scanner.ring_z_mm)
+        climbs_mm = np.zeros(self._geometry.planes)
+        np.maximum.at(climbs_mm, planes[planes >= 0], np.abs(z[:, None] - z)[planes >= 0])
+        return climbs_mm[self._planes, None, None]
+
+    def _refuse_bodies(self, unmapped: Profiles, usual_level: float, z_mm: np.ndarray | None) -> None:
+        """Raise if lines that miss the map's matter show a body. `z_mm` says where each slab lies."""
+        levels, edges = _levels(unmapped), _edges(unmapped, usual_level)
+        for slab in np.flatnonzero(edges.any(axis=(1, 2))):
+            # Only towards the outermost edge is a narrow source not smeared over many steps.
+            step = int(np.flatnonzero(edges[slab].any(axis=0))[-1])
+            if _is_wide(levels[slab, edges[slab, :, step]], step) or _is_rim(levels[slab], edges[slab]):
+                near = "" if z_mm is None else f", near z = {z_mm[slab]:.0f} mm"
+                raise ValueError(
+                    "The counts show a body that the attenuation map lacks, up to "
+                    f"{(step + 1) * self._step_mm:.0f} mm from the axis{near}. Give a map of the whole "
+                    "body, arms included, and check that it lines up with the scan."
+                )
+
+    def _shadow(
+        self, mu: np.ndarray, grid: ImageGrid, is_near: Bool[np.ndarray, "slab slice"]
+    ) -> Bool[np.ndarray, "slab direction step"]:
+        """Where lines cross more than a step of water, in the slices near each slab."""
+        (y, x), slabs = grid.axes_mm()[-2:], len(is_near)
         slices = mu.reshape(-1, len(y) * len(x))
         footprints = np.array([slices[near].max(axis=0, initial=0) for near in is_near])
         water_mm2 = footprints * (footprints > LEAST_MATTER_MU) * (math.prod(grid.voxel_mm[-2:]) / WATER_MU)
@@ -247,8 +312,24 @@ def _is_wide(levels: Float[np.ndarray, "direction step"], edge: int) -> bool:
     return not is_low.any() and bool(np.isfinite(inside[:, 1:]).all(axis=1).any())
 
 
+def _is_rim(levels: Float[np.ndarray, "direction step"], edges: Bool[np.ndarray, "direction step"]) -> bool:
+    """Whether the counts go on for two steps beyond the map's shadow, on opposite sides and in most views.
+
+    A map that is only shifted leaves a rim on one side, and sources beside the body show in few views.
+    """
+    is_hidden = np.isnan(levels)
+    is_level = levels[:, 2:-1] > levels[:, 3:] / 2
+    has_rim = (edges[:, 3:] & is_level & (is_hidden[:, 1:-2] | is_hidden[:, :-3])).any(axis=1)
+    return bool((has_rim & np.roll(has_rim, _DIRECTIONS // 2)).mean() >= 0.5)
+
+
 def _edges(profiles: Profiles, usual_level: float) -> Bool[np.ndarray, "slab direction step"]:
     """The steps beyond which the counts fall as they do at the edge of a body."""
+    return _falls(profiles, _CLEAR_FALL * usual_level, _FAINT_FALL * usual_level)
+
+
+def _falls(profiles: Profiles, clear: float, faint: float) -> Bool[np.ndarray, "slab direction step"]:
+    """The steps beyond which the net counts halve: by more than `clear`, or than `faint` after a plateau."""
     levels, edges = _levels(profiles), np.zeros(profiles.shape[1:], bool)
     counts, weight = profiles[0], np.where(profiles[2] > 0, profiles[2], np.nan)
     for ahead in (1, 2):
@@ -257,7 +338,7 @@ def _edges(profiles: Profiles, usual_level: float) -> Bool[np.ndarray, "slab dir
         # Poisson noise, were both steps to count at one rate.
         doubt = _LEAST_SIGMAS * np.sqrt((counts[inner] + counts[outer]) / (weight[inner] * weight[outer]))
         fall_before = np.pad(fall, ((0, 0), (0, 0), (ahead, 0)), constant_values=np.nan)[inner]
-        is_sudden = (fall > _FAINT_FALL * usual_level) & (fall > 2 * np.abs(fall_before) + doubt)
-        is_clear = fall > np.maximum(_CLEAR_FALL * usual_level, doubt)
+        is_sudden = (fall > faint) & (fall > 2 * np.abs(fall_before) + doubt)
+        is_clear = fall > np.maximum(clear, doubt)
         edges[inner] |= (fall > levels[inner] / 2) & (is_clear | is_sudden)
     return edges

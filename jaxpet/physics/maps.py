@@ -86,5 +86,6 @@ def check_edges(
                 raise ValueError(
                     f"The attenuation map ends at {name} = {face_mm:.4g} mm, inside the field of view, and "
                     "matter reaches that edge. Give a map that covers the whole body there, and check where "
-                    "it is placed. If the object truly ends there, pad the map with zeros."
+                    "it is placed. Zeros in place of a body that goes on would make its slices far too cold: "
+                    "add slices of air only if the object truly ends there."
                 )

@@ -112,6 +112,35 @@ def test_noise_in_the_air_of_a_map_is_not_matter():
         corrected_model(measured(TORSO, *ARMS, randoms=0), GEOMETRY, GRID, mu=water(TORSO) + noise)
 
 
+def test_a_few_blank_slices_or_a_narrow_rim_are_refused_but_a_shifted_map_is_not():
+    counts, gap = measured(TORSO, scatter=0.25, randoms=0.1), water(TORSO)
+    gap[11:14] = 0
+    for mu in (gap, gap + bed(), water((0, 108, -999, 999))):
+        with pytest.raises(ValueError, match="body that the attenuation map lacks"):
+            scan_terms(counts, GEOMETRY, GRID, mu=mu)
+    scan_terms(counts, GEOMETRY, GRID, mu=np.roll(water(TORSO), 2, axis=2))
+
+
+def test_the_tip_of_a_head_may_miss_its_map():
+    def head(top):
+        depths = np.arange(0, 90, 5)
+        return [(0, np.sqrt(90**2 - (87.5 - d) ** 2), top - d - 5, top - d) for d in depths]
+
+    scan_terms(measured(*head(32), total=1e8), GEOMETRY, GRID, mu=water(*head(22), (0, 90, -999, -60)))
+
+
+@pytest.mark.parametrize("uptake", [60, 300])
+def test_a_hot_organ_hides_neither_a_cut_nor_missing_arms(uptake):
+    body = chords(TORSO, *ARMS)
+    trues = (body + uptake * chords((0, 40, -999, 999))) * np.exp(-WATER * body)
+    counts = np.random.default_rng(0).poisson(trues + 5)
+    scan_terms(counts, GEOMETRY, GRID, mu=water(TORSO, *ARMS))
+    with pytest.raises(ValueError, match="body that the attenuation map lacks"):
+        scan_terms(counts, GEOMETRY, GRID, mu=water(TORSO))
+    with pytest.raises(GridTooSmallError):
+        scan_terms(counts, GEOMETRY, jp.ImageGrid((23, 25, 25), GRID.voxel_mm))
+
+
 def test_events_are_checked_too():
     events = listmode.events_from_sinogram(measured(TORSO, *ARMS, total=2e5, randoms=0), GEOMETRY)
     with pytest.raises(GridTooSmallError):
@@ -128,9 +157,10 @@ def test_events_are_checked_too():
         ([TORSO, *ARMS], TORSO),
         ([TORSO], (0, 90, -999, 999)),
         ([TORSO], (0, 130, -20, 999)),
+        ([TORSO], (0, 130, -999, 42)),
         ([PHANTOM], NEEDLE),
     ],
-    ids=["arms", "rim", "planes", "all"],
+    ids=["arms", "rim", "planes", "last slices", "all"],
 )
 def test_a_body_that_the_map_lacks_is_refused(rods, mapped, total):
     with pytest.raises(ValueError, match="body that the attenuation map lacks"):
