@@ -21,14 +21,22 @@ def histogram(
     """Count events into a sinogram of `geometry.shape`. Padding and events outside it are left out.
 
     Args:
-        events: One list, or the chunks of one too long for memory.
+        events: One list, or the chunks of one too long for memory. Only its prompts are counted, unless it
+            has none, as in `events.delayed`.
         geometry: Any span and mashing. Its time-of-flight bins may be wider than the events', or absent.
         dtype: The type of the counts. A narrower one saves memory, and is an error if a bin overflows.
     """
     counts, total = np.zeros(geometry.shape, np.dtype(dtype)), 0  # pyright: ignore
+    has_prompts = False
     for chunk in [events] if isinstance(events, Events | Lines) else events:
-        for _, bins in binned_chunks(chunk, geometry):
-            bins = bins[bins >= 0]
+        is_prompt = chunk.is_prompt if isinstance(chunk, Events) else None
+        if not has_prompts and is_prompt is not None and is_prompt.any():
+            has_prompts = True
+            if total:
+                # The chunks so far held only delayed events.
+                counts[...], total = 0, 0
+        for part, bins in binned_chunks(chunk, geometry):
+            bins = bins[(bins >= 0) & is_prompt[part] if has_prompts and is_prompt is not None else bins >= 0]
             np.add.at(counts.reshape(-1), bins, counts.dtype.type(1))
             total += len(bins)
     if counts.sum(dtype=np.float64) != total:

@@ -128,3 +128,13 @@ def test_bad_input_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_histogram_takes_the_prompts_unless_there_are_none():
+    geometry = jp.SinogramGeometry(CYLINDER, 9)
+    events = jp.Events([1, 2, 3], [13, 14, 15], [False, True, False])
+    prompts = listmode.histogram(jp.Events([2], [14]), geometry)
+    assert prompts.sum() == 1
+    for whole in (events, [events[:1], events[1:2], events[2:]]):
+        np.testing.assert_array_equal(listmode.histogram(whole, geometry), prompts)
+    assert listmode.histogram(events.delayed, geometry).sum() == 2
