@@ -21,6 +21,8 @@ _NOISE_ERROR = 6e-4
 _TENT_DIVISOR = 10
 # The share of that which an image of noise shows in one step.
 _NOISE_SHARE = 0.2
+# Lines may meet a grid of one voxel at their midpoints alone, yet knots need a spacing.
+_LEAST_REACH = 1e-3
 
 
 def knots_per_line(delta_z: Float[np.ndarray, " plane"], steps: float) -> float:
@@ -43,7 +45,7 @@ def place_knots(first: float, last: float, per_line: float) -> Float[np.ndarray,
 
     One lies at the midpoint, where all planes through a central voxel have their corners.
     """
-    per_line = max(per_line, 1 / max(abs(first - 0.5), abs(last - 0.5)))
+    per_line = max(per_line, 1 / max(abs(first - 0.5), abs(last - 0.5), _LEAST_REACH))
     low = math.floor((first - 0.5) * per_line)
     return 0.5 + np.arange(low, max(low + 1, math.ceil((last - 0.5) * per_line)) + 1) / per_line
 

@@ -188,3 +188,10 @@ def test_a_geometry_and_a_grid_that_do_not_belong_together_are_refused():
         jp.projector(sinogram, flat)
     with pytest.raises(ValueError, match="No line"):
         jp.projector(sinogram, Grid((3, 4, 4), 1.0, (0, 900, 0)))
+
+
+def test_the_tof_bins_of_a_grid_of_one_voxel_add_up_to_its_lines():
+    geometry, grid = Sinogram(cylinder(), 5, tof=jp.TOF(7, 50.0, 60.0)), Grid((1, 1, 1), 6.0)
+    timed, whole = (jp.projector(g, grid)(np.ones(grid.shape)) for g in (geometry, geometry.with_tof(None)))
+    assert whole.max() > 5
+    np.testing.assert_allclose(timed.sum(axis=0), whole, atol=0.01)
