@@ -1,5 +1,6 @@
 """Attenuation maps from files, placed in the scanner and added up."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +39,9 @@ def read_maps(
     those of `io.read_attenuation`, and serve only the files that need them: `origin` moves no map whose
     place is known, and if any map is NIfTI, `unit` is for those alone.
     """
+    for first, second in itertools.combinations(paths, 2):
+        if Path(first).exists() and Path(second).exists() and Path(first).samefile(second):
+            raise ValueError(f"The attenuation map {second} is given twice, and maps add up. Give it once.")
     lacks_unit = [format_of(Path(path)) == "NIfTI" for path in paths]
     maps = []
     for path, needs_unit in zip(paths, lacks_unit, strict=True):

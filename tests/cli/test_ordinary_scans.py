@@ -110,7 +110,10 @@ def test_counts_without_their_crystal_pairs_are_noticed(pairs, uniform, jaxpet):
 
 
 @pytest.mark.parametrize("option", ["--background", "--additive", "--delayed"])
-@pytest.mark.parametrize("times", [{"duration_s": 50.0}, {"duration_s": 600.0, "start_s": 660.0}])
+@pytest.mark.parametrize(
+    "times",
+    [{"duration_s": 50.0}, *({"duration_s": 600.0, "start_s": start} for start in (660.0, 0.0, -1.0))],
+)
 def test_a_background_of_another_frame_is_refused(jaxpet, option, times):
     write("p.hs", 1, duration_s=600.0, start_s=60.0)
     write("r.hs", 1, **times)
@@ -120,6 +123,12 @@ def test_a_background_of_another_frame_is_refused(jaxpet, option, times):
     assert "the prompts are from 60 to 660 s" in jaxpet(
         "reconstruct", "p.hs", option, "r.hs", *stated, status=1
     )
+
+
+def test_a_map_that_is_given_twice_is_refused(jaxpet, pairs):
+    write("p.hs", pairs)
+    twice = ["--attenuation", "mu.hv", "--attenuation", Path("mu.hv").resolve()]
+    assert "given twice" in jaxpet("reconstruct", "p.hs", *twice, status=1)
 
 
 def mark_as_corrected(corrections):

@@ -60,7 +60,12 @@ def read_acquisition(header: Header) -> Acquisition:
         number = float(header.number(header.spelling(*keys), "-1"))
         return number if number > 0 else None
 
-    start, duration, half_life, low, high, resolution = map(stated, _ACQUISITION)
+    duration, half_life, low, high, resolution = map(stated, _ACQUISITION[1:])
+    start_key = header.spelling(*_ACQUISITION[0])
+    start = float(header.number(start_key)) if header.text(start_key, "") else None
+    # A frame may start at 0, or before the time that it is counted from.
+    if start == -1 and duration is None:
+        start = None
     return Acquisition(start, duration, half_life, (low, high) if low and high else None, resolution)
 
 
