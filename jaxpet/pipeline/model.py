@@ -109,7 +109,9 @@ def corrected_model(
     `ListModeModel`, to go with `events.counts`. With a `calibration` the image is in Bq/mL.
 
     Each value for the bins is a number, an array or a term. `randoms`, `background` and `additive` without a
-    time-of-flight axis are each line's total; one number, or an axis of length 1, is each bin's value.
+    time-of-flight axis are each line's total: over the whole coincidence window for `randoms`, and within the
+    bins for the others. An axis of length 1 gives each bin's value. So does one number, for the bins of
+    `geometry` as it is given: with a `Scanner` it is each pair's total.
 
     Args:
         prompts: The measured counts: a sinogram, `Events` or `Lines`.

@@ -212,3 +212,11 @@ def test_contradictions_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_one_number_is_for_each_bin_of_the_geometry_that_is_given():
+    """A scanner's bins are its pairs, whose background the events' own time-of-flight bins share."""
+    events = Events([1, 2], [17, 18], tof_bin=[1, 1], tof=TOF)
+    for geometry, expected in [(SCANNER, 2), (GEOMETRY.with_tof(None), 2), (GEOMETRY, 6)]:
+        terms = jp.pipeline.scan_terms(events, geometry, GRID, background=6.0)
+        np.testing.assert_allclose(np.asarray(terms.background), expected, rtol=1e-6)
