@@ -128,7 +128,7 @@ def pair(name: str) -> Callable[..., Any]:
 
 
 def penalised(prior: Callable[[Scene, float], Any], **options: Any) -> Callable[..., Any]:
-    return lambda s, y, v: jp.map_estimate(model(s, v), y, prior(s, v), 7, **options).image
+    return lambda s, y, v: jp.map_estimate(model(s, v), y, prior(s, v), 7, tolerance=0, **options).image
 
 
 def rdp(s: Scene, v: float) -> Any:

@@ -1,20 +1,16 @@
 """Lists of events padded to a few lengths, so that a solver compiles once for many lists."""
 
-from typing import TypeVar
-
 import numpy as np
 from jaxtyping import Array
 
 from jaxpet._checks import as_array, is_traced
 from jaxpet._lengths import resized
-from jaxpet.models.base import Model
+from jaxpet.models.base import AnyModel
 from jaxpet.models.listmode import ListModeModel
 from jaxpet.physics.terms import Term
 
-M = TypeVar("M", bound=Model)
 
-
-def padded(model: M, counts: Array) -> tuple[M, Array]:
+def padded(model: AnyModel, counts: Array) -> tuple[AnyModel, Array]:
     """Add events of no length and no counts to a concrete list. Anything else is returned as it is.
 
     They come last in the operator's order, so every event stays in its subset and results change by rounding

@@ -14,7 +14,7 @@ from jaxpet.geometry import ImageGrid
 from jaxpet.io.checkpoint import stored_schedule
 from jaxpet.models import Model
 from jaxpet.solvers import Checkpoint, Reconstruction, Status
-from jaxpet.solvers.driver import CheckpointLike, Scan, drive
+from jaxpet.solvers.driver import CheckpointLike, Inputs, drive
 from jaxpet.solvers.em import DEFAULT_UPDATES, planned_osem
 from jaxpet.solvers.problem import survey
 from jaxpet.solvers.result import raise_on_failure
@@ -75,20 +75,20 @@ def solve(
     if algorithm == "mlem":
         say("method", f"EM-ML, {iterations or _UPDATES} iterations")
         return solvers.mlem(model, counts, iterations or _UPDATES, checkpoint=checkpoint)
-    scan = Scan.of(model, counts, None, None, None)
+    inputs = Inputs.of(model, counts, None, None, None)
     if algorithm == "osem":
-        method, problem = planned_osem(scan, subsets)
+        method, problem = planned_osem(inputs, subsets)
         iterations = iterations or math.ceil(
             (DEFAULT_UPDATES if subsets is None else _UPDATES) / problem.subsets
         )
         say("method", f"OSEM, {iterations} iterations of {problem.subsets} subsets")
         return raise_on_failure(
-            drive(scan, method, iterations, checkpoint, None, name="OSEM", problem=problem).result
+            drive(inputs, method, iterations, checkpoint, None, name="OSEM", problem=problem).result
         )
 
-    found = survey(scan.model, scan.counts, 1, scan.dtype)
+    found = survey(inputs.model, inputs.counts, 1, inputs.dtype)
     if beta is None:
-        share = float(effective_counts(scan.model, found.total_counts)) / _AMPLE_COUNTS
+        share = float(effective_counts(inputs.model, found.total_counts)) / _AMPLE_COUNTS
         beta = _BETA if stored is not None else round(_BETA * min(1, max(_LEAST_SHARE, share)), 4)
     say("method", f"MAP, relative difference prior, beta {beta:g}")
     start = solvers.osem(model, counts, subsets, 1).image

@@ -8,15 +8,15 @@ from jaxpet.solvers.fbp import fbp
 from jaxpet.solvers.iterate import Iterate
 from jaxpet.solvers.maximum_entropy import MaxEntReconstruction, MaxEntWarning, Regime, maxent
 from jaxpet.solvers.mlaa import JointReconstruction, mlaa
-from jaxpet.solvers.penalised import (
-    BSREM,
-    SVRG,
+from jaxpet.solvers.penalised.bsrem import BSREM
+from jaxpet.solvers.penalised.estimate import (
     ConvergenceWarning,
     DivergenceWarning,
     MapReconstruction,
-    Optimiser,
     map_estimate,
 )
+from jaxpet.solvers.penalised.optimiser import Optimiser
+from jaxpet.solvers.penalised.svrg import SVRG
 from jaxpet.solvers.problem import Method
 from jaxpet.solvers.result import Reconstruction, Status, UnexplainedCountsWarning
 from jaxpet.solvers.subsets import SparseSubsetsWarning

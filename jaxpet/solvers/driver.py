@@ -59,13 +59,13 @@ def solve(
     """
     if not isinstance(method, Method):
         raise TypeError(f"`method` is {method!r}. Give an instance of a subclass of `solvers.Method`.")
-    scan = Scan.of(model, counts, init, record, stop)
+    inputs = Inputs.of(model, counts, init, record, stop)
     return raise_on_failure(
-        drive(scan, method, whole_number("passes", passes, 0), checkpoint, progress).result
+        drive(inputs, method, whole_number("passes", passes, 0), checkpoint, progress).result
     )
 
 
-class Scan(NamedTuple):
+class Inputs(NamedTuple):
     """A caller's arguments, checked. A list of events may have been padded, unlike the `given` ones."""
 
     model: Model
@@ -85,7 +85,7 @@ class Scan(NamedTuple):
         init: ArrayLike | Reconstruction | None,
         record: Record | None,
         stop: Stop | None,
-    ) -> "Scan":
+    ) -> "Inputs":
         check_model(model)
         check_callbacks(record, stop)
         start, earlier = checked_start(model, init), init if isinstance(init, Reconstruction) else None
@@ -111,7 +111,7 @@ class Outcome(NamedTuple):
 
 
 def drive(
-    scan: Scan,
+    inputs: Inputs,
     method: Method,
     passes: int,
     checkpoint: CheckpointLike,
@@ -133,18 +133,18 @@ def drive(
         enough: The passes to take, if that is traced and `passes` only bounds it.
         is_open_ended: Whether `passes` is a default that an eager history need not fill.
     """
-    name, problem = name or type(method).__name__, problem or pose(scan, method, prior)
-    plan = Plan(method, scan.record, scan.stop, tolerance)
-    run = steps.begin(problem, plan, scan.start, None if scan.earlier is None else scan.earlier.state)
+    name, problem = name or type(method).__name__, problem or pose(inputs, method, prior)
+    plan = Plan(method, inputs.record, inputs.stop, tolerance)
+    run = steps.begin(problem, plan, inputs.start, None if inputs.earlier is None else inputs.earlier.state)
     if method.is_multiplicative and not is_traced(run.is_stuck) and run.is_stuck:
         raise ValueError("`init` is 0 everywhere, and EM never leaves 0. Start from ones, or leave it out.")
     blank, has_closure = dry_run(steps.observe, problem, plan, run)
-    has_closure |= penalty_is_traced(prior, scan)
+    has_closure |= penalty_is_traced(prior, inputs)
     if has_closure or is_compiling() or is_traced(problem, plan, run, enough):
         if checkpoint is not None or after_pass is not None:
             raise ValueError("A traced run cannot save its state. Call it outside `jit`, `vmap` and `grad`.")
         run, entries = steps.scanned(problem, plan, run, passes, enough)
-        return Outcome(_result(scan, problem, plan, run, entries, passes), run, problem)
+        return Outcome(_result(inputs, problem, plan, run, entries, passes), run, problem)
 
     entries = jax.tree.map(lambda entry: np.zeros((0, *entry.shape), entry.dtype), blank.entry)
     entry_bytes = sum(entry.size * entry.dtype.itemsize for entry in jax.tree.leaves(blank.entry))
@@ -156,11 +156,11 @@ def drive(
         # A model that the method holds counts by what it does, not by its tables.
         settings = jax.tree.leaves(method, is_leaf=lambda node: isinstance(node, Model))
         others = [method.image(run.state), *filter(eqx.is_array, settings)]
-        file = checkpoint.open(description, scan.given_counts, lambda: full_signature(problem, *others))
-        interval = checkpoint.interval(scan.model)
+        file = checkpoint.open(description, inputs.given_counts, lambda: full_signature(problem, *others))
+        interval = checkpoint.interval(inputs.model)
         run, entries = _restored(file, plan, run, entries)
 
-    work = np.size(scan.counts) * max(0 if is_open_ended else passes, _USUAL_PASSES)
+    work = np.size(inputs.counts) * max(0 if is_open_ended else passes, _USUAL_PASSES)
     steps_left = None if is_open_ended else (passes - int(run.passes)) * problem.subsets
     with progress_bar(name, steps_left, work, progress) as bar:
         while (done := int(run.passes)) < passes and not run.is_done:
@@ -169,7 +169,7 @@ def drive(
             entries = _appended(entries, new, int(run.passes) - done)
             if until % interval or (file is None and after_pass is None):
                 continue
-            so_far = _result(scan, problem, plan, run, entries, int(run.passes))
+            so_far = _result(inputs, problem, plan, run, entries, int(run.passes))
             if has_no_image(so_far.status):
                 break
             if after_pass is not None:
@@ -177,21 +177,21 @@ def drive(
             if file is not None and until < passes and not run.is_done:
                 file.write({"run": run, "entries": entries})
     length = int(run.passes) if is_open_ended else passes
-    return Outcome(_result(scan, problem, plan, run, entries, length), run, problem)
+    return Outcome(_result(inputs, problem, plan, run, entries, length), run, problem)
 
 
-def pose(scan: Scan, method: Method, prior: Prior | None) -> Problem:
-    subsets = method.count(scan.given_model)
-    found = survey(scan.model, scan.counts, subsets, scan.dtype)
+def pose(inputs: Inputs, method: Method, prior: Prior | None) -> Problem:
+    subsets = method.count(inputs.given_model)
+    found = survey(inputs.model, inputs.counts, subsets, inputs.dtype)
     prior = None if prior is None else prior.within(found.sensitivity > 0)
-    return Problem(scan.model, scan.counts, prior, found, subsets, scan.start is not None)
+    return Problem(inputs.model, inputs.counts, prior, found, subsets, inputs.start is not None)
 
 
-def penalty_is_traced(prior: Prior | None, scan: Scan) -> bool:
+def penalty_is_traced(prior: Prior | None, inputs: Inputs) -> bool:
     """Whether a prior holds or closes over traced values. It must return one number."""
     if prior is None:
         return False
-    shape, has_closure = dry_run(_penalty, prior, scan.model.operator.in_shape, scan.dtype)
+    shape, has_closure = dry_run(_penalty, prior, inputs.model.operator.in_shape, inputs.dtype)
     check_scalar(shape)
     return has_closure or is_traced(prior)
 
@@ -216,9 +216,11 @@ def _restored(file: CheckpointFile, plan: Plan, run: Run, entries: PyTree[np.nda
     return saved["run"], jax.tree.map(np.asarray, saved["entries"])
 
 
-def _result(scan: Scan, problem: Problem, plan: Plan, run: Run, entries: Any, length: int) -> Reconstruction:
+def _result(
+    inputs: Inputs, problem: Problem, plan: Plan, run: Run, entries: Any, length: int
+) -> Reconstruction:
     """The result, which goes on from the history and the count of the one that was resumed."""
-    result, earlier = steps.finish(problem, plan, run), scan.earlier
+    result, earlier = steps.finish(problem, plan, run), inputs.earlier
     # On the host, a history of a new length compiles nothing.
     xp = jnp if is_traced(result, entries, run, earlier) else np
 

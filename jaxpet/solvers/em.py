@@ -16,7 +16,7 @@ from jaxpet._arithmetic import ratio
 from jaxpet._checks import all_nonnegative, as_float, check_nonnegative, check_shape, is_traced, whole_number
 from jaxpet.models import Model, stream
 from jaxpet.solvers import trees
-from jaxpet.solvers.driver import CheckpointLike, Scan, drive, pose
+from jaxpet.solvers.driver import CheckpointLike, Inputs, drive, pose
 from jaxpet.solvers.inputs import checked_counts
 from jaxpet.solvers.iterate import Image, Iterate, Record, Stop, log_likelihood_of, multiplied
 from jaxpet.solvers.problem import Count, Method, Problem
@@ -115,9 +115,11 @@ def mlem(
     Example:
         >>> result = mlem(model, counts, iterations=20, record=lambda it: jnp.abs(it.image - truth).mean())
     """
-    scan = Scan.of(model, counts, init, record, stop)._replace(record=record or log_likelihood_of)
+    inputs = Inputs.of(model, counts, init, record, stop)._replace(record=record or log_likelihood_of)
     iterations = whole_number("iterations", iterations, 0)
-    return raise_on_failure(drive(scan, EM(subsets=1), iterations, checkpoint, progress, name="EM-ML").result)
+    return raise_on_failure(
+        drive(inputs, EM(subsets=1), iterations, checkpoint, progress, name="EM-ML").result
+    )
 
 
 def osem(
@@ -146,7 +148,7 @@ def osem(
         >>> image = osem(model, counts).image
     """
     return raise_on_failure(
-        _osem(Scan.of(model, counts, init, record, stop), subsets, iterations, checkpoint, progress)
+        _osem(Inputs.of(model, counts, init, record, stop), subsets, iterations, checkpoint, progress)
     )
 
 
@@ -166,27 +168,29 @@ def streamed_osem(
 
     `after_pass` is called with the result so far after each pass.
     """
-    scan = Scan.of(stream(model, factors=factors, background=background), counts, init, None, None)
-    return raise_on_failure(_osem(scan, subsets, iterations, None, progress, after_pass))
+    inputs = Inputs.of(stream(model, factors=factors, background=background), counts, init, None, None)
+    return raise_on_failure(_osem(inputs, subsets, iterations, None, progress, after_pass))
 
 
-def planned_osem(scan: Scan, subsets: int | None) -> tuple[Method, Problem]:
+def planned_osem(inputs: Inputs, subsets: int | None) -> tuple[Method, Problem]:
     """The method for these subsets or the default ones, and its problem."""
     if subsets is not None:
         method = EM(subsets=subsets)
-        warn_if_sparse(scan.model, scan.counts, method.count(scan.given_model))
-        return method, pose(scan, method, None)
-    safe = safe_subsets(scan.model, total_counts(scan.counts, scan.dtype), most_subsets(scan.given_model))
+        warn_if_sparse(inputs.model, inputs.counts, method.count(inputs.given_model))
+        return method, pose(inputs, method, None)
+    safe = safe_subsets(
+        inputs.model, total_counts(inputs.counts, inputs.dtype), most_subsets(inputs.given_model)
+    )
     # The counts give a first answer. The subsets' sensitivities, which the run needs anyway, may lower it.
     while not is_traced(safe):
-        problem = pose(scan, method := _NestedEM(subsets=int(safe)), None)
+        problem = pose(inputs, method := _NestedEM(subsets=int(safe)), None)
         if not is_traced(safe := problem.survey.safe_subsets) and int(safe) == problem.subsets:
             return method, problem
-    return _MergingEM(), pose(scan, _MergingEM(), None)
+    return _MergingEM(), pose(inputs, _MergingEM(), None)
 
 
 def _osem(
-    scan: Scan,
+    inputs: Inputs,
     subsets: int | None,
     iterations: int | None,
     checkpoint: CheckpointLike,
@@ -194,10 +198,10 @@ def _osem(
     after_pass: Callable[[Reconstruction], object] | None = None,
 ) -> Reconstruction:
     passes = None if iterations is None else whole_number("iterations", iterations, 0)
-    (method, problem), enough = planned_osem(scan, subsets), None
+    (method, problem), enough = planned_osem(inputs, subsets), None
     if passes is None and isinstance(method, _MergingEM):
         passes, enough = DEFAULT_UPDATES, -(-DEFAULT_UPDATES // problem.survey.safe_subsets)
     elif passes is None:
         passes = math.ceil(DEFAULT_UPDATES / problem.subsets) if subsets is None else _TEXTBOOK_PASSES
     options = {"name": "OSEM", "problem": problem, "enough": enough, "after_pass": after_pass}
-    return drive(scan, method, passes, checkpoint, progress, **options).result
+    return drive(inputs, method, passes, checkpoint, progress, **options).result

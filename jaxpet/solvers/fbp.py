@@ -12,11 +12,11 @@ from jaxpet._checks import as_float, check_nonnegative, is_traced
 from jaxpet._control import scan
 from jaxpet.geometry import ImageGrid, ParallelBeam, SinogramGeometry
 from jaxpet.geometry.field_of_view import FieldOfView
+from jaxpet.geometry.rebinning import Rebinning
 from jaxpet.models import EmissionModel
 from jaxpet.models.sharded_operator import ShardedOperator
 from jaxpet.operators.base import Composed, LinearOperator, Scaled
 from jaxpet.solvers.inputs import working_dtype, zero_invalid
-from jaxpet.solvers.rebinning import Rebinning
 from jaxpet.solvers.result import Reconstruction, Status, with_status
 
 Window = Literal["ramp", "shepp-logan", "cosine", "hamming", "hann"]

@@ -24,11 +24,11 @@ from jaxpet.models.likelihood import count_ratio
 from jaxpet.models.sharding import sharded_like
 from jaxpet.operators import LinearOperator
 from jaxpet.phantoms.phantom import WATER_MU
-from jaxpet.solvers.driver import CheckpointLike, Scan, drive
+from jaxpet.solvers.driver import CheckpointLike, Inputs, drive
 from jaxpet.solvers.inputs import zero_invalid
 from jaxpet.solvers.iterate import Image, Iterate, Record, Stop, multiplied
 from jaxpet.solvers.problem import Count, Method, Problem, uniform_image
-from jaxpet.solvers.result import Reconstruction, has_no_image, raise_on_failure, with_status
+from jaxpet.solvers.result import Reconstruction, extended, has_no_image, raise_on_failure, with_status
 
 # Attenuation converges more slowly than activity, and its projections are the cheaper ones.
 _ATTENUATION_UPDATES = 3
@@ -97,7 +97,7 @@ def mlaa(
         >>> result = mlaa(model, counts, projector(geometry.with_tof(None), grid), total_activity=5e4)
         >>> result.image, result.mu
     """
-    data = Scan.of(model, counts, init, record, stop)
+    data = Inputs.of(model, counts, init, record, stop)
     _check_operators(model, projector)
     known = _checked_knowledge(projector.in_shape, total_activity, tissue, tissue_mu, support)
     if init_mu is None and isinstance(init, JointReconstruction):
@@ -107,26 +107,14 @@ def mlaa(
         check_nonnegative("init_mu", init_mu, "Attenuation is in 1/mm and at least 0: clip the map.")
         init_mu = as_float(init_mu)
     method = _MLAA(sharded_like(EmissionModel(projector), model), known, init_mu, subsets=subsets)
-    result, run, _ = drive(
-        data, method, whole_number("iterations", iterations, 0), checkpoint, progress, name="MLAA"
-    )
+    iterations = whole_number("iterations", iterations, 0)
+    result, run, _ = drive(data, method, iterations, checkpoint, progress, name="MLAA")
     valid = all_nonnegative(*(a for a in (init_mu, known.total_activity, known.tissue_mu) if a is not None))
     # If either image is unsound, neither is returned.
-    image, status = with_status(
-        jnp.where(jnp.isfinite(run.state.mu).all(), result.image, jnp.nan), valid, result.status
-    )
+    image = jnp.where(jnp.isfinite(run.state.mu).all(), result.image, jnp.nan)
+    image, status = with_status(image, valid, result.status)
     mu = jnp.where(has_no_image(status), 0, run.state.mu)
-    return raise_on_failure(
-        JointReconstruction(
-            image,
-            result.history,
-            status,
-            result.iterations,
-            result.unexplained_bins,
-            mu,
-            history_label=result.history_label,
-        )
-    )
+    return raise_on_failure(extended(result, JointReconstruction, image=image, status=status, mu=mu))
 
 
 def _check_operators(model: EmissionModel, projector: LinearOperator) -> None:

@@ -1,5 +1,6 @@
 """What every solver returns."""
 
+import dataclasses
 import enum
 import warnings
 from typing import Any, TypeVar
@@ -55,6 +56,11 @@ class Reconstruction(Module):
 
 
 Result = TypeVar("Result", bound=Reconstruction)
+
+
+def extended(result: Reconstruction, kind: type[Result], **changes: Any) -> Result:
+    """The result as one of a subclass, with its further fields and any others that change."""
+    return kind(**{field.name: getattr(result, field.name) for field in dataclasses.fields(result)} | changes)
 
 
 class UnexplainedCountsWarning(UserWarning):

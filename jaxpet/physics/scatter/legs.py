@@ -23,7 +23,7 @@ Spectrum = Float[Array, "frequency 2 crystal ring point"]
 _EXACT = jax.lax.Precision.HIGHEST
 
 
-class Layout(NamedTuple):
+class LegLayout(NamedTuple):
     """Where the detectors and the points of a column are, and where along a leg images are sampled."""
 
     crystal_yx: Float[Array, "crystal 2"]
@@ -40,7 +40,9 @@ class Sampler(NamedTuple):
     grid: ImageGrid
 
     @classmethod
-    def of(cls, image: Float[Array, "z y x"], grid: ImageGrid, voxel_mm: float, layout: Layout) -> "Sampler":
+    def of(
+        cls, image: Float[Array, "z y x"], grid: ImageGrid, voxel_mm: float, layout: LegLayout
+    ) -> "Sampler":
         coarse = coarser(grid, voxel_mm)
         columns = jnp.pad(jnp.moveaxis(resample(image, grid, coarse), 0, -1), ((1, 2), (1, 2), (0, 0)))
         along, level_z = layout.fractions[:, None, None], layout.level_z[None, None]
@@ -100,7 +102,7 @@ class Legs(NamedTuple):
 def trace_legs(
     activity: Sampler,
     mu: Sampler,
-    layout: Layout,
+    layout: LegLayout,
     column_yx: Float[Array, "column 2"],
     cross_section: Float[Array, "column level"],
     frequencies: Float[Array, " frequency"] | None,

@@ -17,7 +17,7 @@ from jaxpet.operators.rows import materialise, total
 from jaxpet.physics.normalisation import check_geometry
 from jaxpet.physics.scatter.coarse import coarser
 from jaxpet.physics.scatter.compton import EnergyWindow, angular_density, attenuation_gain
-from jaxpet.physics.scatter.legs import Layout, Legs, Sampler, trace_legs
+from jaxpet.physics.scatter.legs import LegLayout, Legs, Sampler, trace_legs
 from jaxpet.physics.scatter.table import ScatterTable, tof_nodes_mm
 from jaxpet.physics.scatter.term import Scatter
 
@@ -144,7 +144,7 @@ class _Plan(NamedTuple):
     start of a pair to its end that are simulated: up to half the ring, since the others are those reversed.
     """
 
-    layout: Layout
+    layout: LegLayout
     points: ImageGrid
     columns: Array
     column_yx: Array
@@ -183,7 +183,16 @@ def _plan(geometry: SinogramGeometry, mu_grid: ImageGrid, detail: float, dtype: 
     )
     gaps, voxel = _gaps(geometry, coarse.crystals_per_ring), voxel_mm(coarse, detail)
     return _Plan(
-        Layout(*layout), points, columns, column_yx, frequencies, tof_bins, gaps, coarse, geometry.tof, voxel
+        LegLayout(*layout),
+        points,
+        columns,
+        column_yx,
+        frequencies,
+        tof_bins,
+        gaps,
+        coarse,
+        geometry.tof,
+        voxel,
     )
 
 

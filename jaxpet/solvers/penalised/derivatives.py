@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from jaxpet.priors import Prior
-from jaxpet.solvers.driver import Scan, drive, pose
+from jaxpet.solvers.driver import Inputs, drive, pose
 from jaxpet.solvers.implicit import constant, with_implicit_derivatives
 from jaxpet.solvers.iterate import Image
 from jaxpet.solvers.penalised.svrg import SVRG
@@ -22,20 +22,20 @@ _FURTHEST = 0.01
 _LARGEST_RESIDUAL = 1e-3
 
 
-def with_derivatives(scan: Scan, prior: Prior, result: Reconstruction) -> Image:
+def with_derivatives(inputs: Inputs, prior: Prior, result: Reconstruction) -> Image:
     """The result's image. Only when it is differentiated does the run go on, to a finer tolerance."""
-    maximum = eqx.filter_closure_convert(lambda: _maximum(scan, prior, result))
+    maximum = eqx.filter_closure_convert(lambda: _maximum(inputs, prior, result))
     return _standing_for(maximum, result.image)
 
 
-def _maximum(scan: Scan, prior: Prior, result: Reconstruction) -> Image:
+def _maximum(inputs: Inputs, prior: Prior, result: Reconstruction) -> Image:
     def refine() -> tuple[Image, Any, Reconstruction]:
-        warm = scan._replace(start=result.image, earlier=None, record=None, stop=None)
-        tolerance = jnp.where(has_image, _TOLERANCES[scan.dtype.name], jnp.inf).astype(scan.dtype)
+        warm = inputs._replace(start=result.image, earlier=None, record=None, stop=None)
+        tolerance = jnp.where(has_image, _TOLERANCES[inputs.dtype.name], jnp.inf).astype(inputs.dtype)
         refined, run, _ = drive(warm, SVRG(), MOST_PASSES, None, False, prior=prior, tolerance=tolerance)
         return run.state.image, run.residual, refined
 
-    has_image, problem = ~has_no_image(result.status), pose(scan, SVRG(1), prior)
+    has_image, problem = ~has_no_image(result.status), pose(inputs, SVRG(1), prior)
     (unseen, residual, refined), fixed = constant(eqx.filter_closure_convert(refine))(), constant(problem)
     solution = jnp.where(has_image, jnp.where(fixed.sensitivity > 0, refined.image, unseen), 0)
     scale = fixed.preconditioner(solution)

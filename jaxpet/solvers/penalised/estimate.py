@@ -1,6 +1,5 @@
 """`map_estimate`: the driver run to convergence on a penalised likelihood, with implicit derivatives."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +11,14 @@ from jaxtyping import ArrayLike
 from jaxpet._checks import check_nonnegative, check_shape, is_traced, whole_number
 from jaxpet.models import Model
 from jaxpet.priors import Function, Prior
-from jaxpet.solvers.driver import CheckpointLike, Scan, drive, penalty_is_traced
+from jaxpet.solvers.driver import CheckpointLike, Inputs, drive, penalty_is_traced
 from jaxpet.solvers.implicit import constant
 from jaxpet.solvers.iterate import Image, Record, Scalar, Stop
 from jaxpet.solvers.penalised.derivatives import MOST_PASSES, with_derivatives
 from jaxpet.solvers.penalised.optimiser import Optimiser
 from jaxpet.solvers.penalised.svrg import SVRG
 from jaxpet.solvers.problem import Method
-from jaxpet.solvers.result import Reconstruction, Status, raise_on_failure
+from jaxpet.solvers.result import Reconstruction, Status, extended, raise_on_failure
 
 # A network has no maximum to converge to.
 _NETWORK_PASSES = 25
@@ -80,7 +79,7 @@ def map_estimate(
         >>> result = map_estimate(model, counts, prior)
         >>> result.image, result.residual
     """
-    scan = Scan.of(model, counts, init, record, stop)
+    inputs = Inputs.of(model, counts, init, record, stop)
     if not isinstance(prior, Prior):
         prior = Function(_no_penalty if prior is None else prior)
     if not isinstance(method, Method):
@@ -90,24 +89,22 @@ def map_estimate(
     is_network = isinstance(method, Optimiser) and method.network is not None
     if is_network and init is not None and getattr(init, "state", None) is None:
         raise ValueError("A network starts from its weights, not from an image. Leave `init` out.")
-    cap = whole_number(
-        "passes", (_NETWORK_PASSES if is_network else MOST_PASSES) if passes is None else passes, 0
-    )
+    default_cap = _NETWORK_PASSES if is_network else MOST_PASSES
+    cap = default_cap if passes is None else whole_number("passes", passes, 0)
 
     def run() -> Any:
-        goal = None if is_network else jnp.asarray(tolerance, scan.dtype)
+        goal = None if is_network else jnp.asarray(tolerance, inputs.dtype)
         options = {"prior": prior, "tolerance": goal, "is_open_ended": passes is None}
-        return drive(scan, method, cap, checkpoint, progress, **options)
+        return drive(inputs, method, cap, checkpoint, progress, **options)
 
-    if not (penalty_is_traced(prior, scan) or is_traced(scan, method, tolerance)) or is_network:
+    if not (penalty_is_traced(prior, inputs) or is_traced(inputs, method, tolerance)) or is_network:
         result, end, _ = run()
     else:
         # The conversion also finds the arrays that a prior or `record` closes over.
         result, end = constant(eqx.filter_closure_convert(lambda: run()[:2]))()
-        result = eqx.tree_at(lambda r: r.image, result, with_derivatives(scan, prior, result))
-    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    residual = jnp.full((), jnp.inf, scan.dtype) if end.residual is None else end.residual.value
-    result = MapReconstruction(**fields, residual=residual)
+        result = eqx.tree_at(lambda r: r.image, result, with_derivatives(inputs, prior, result))
+    residual = jnp.full((), jnp.inf, inputs.dtype) if end.residual is None else end.residual.value
+    result = extended(result, MapReconstruction, residual=residual)
     _warn(result, passes is None)
     return raise_on_failure(result)
 

@@ -9,9 +9,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpet._arithmetic import ratio
 from jaxpet._checks import whole_number
-from jaxpet.geometry import ImageGrid, ParallelBeam, SinogramGeometry
+from jaxpet.geometry.grid import ImageGrid
+from jaxpet.geometry.parallel import ParallelBeam
+from jaxpet.geometry.sinogram import SinogramGeometry
 
-Scan = Float[Array, "#tof #plane #view #radial"]
+Bins = Float[Array, "#tof #plane #view #radial"]
 Sinograms = Float[Array, "slice view radial"]
 
 
@@ -48,7 +50,7 @@ class Rebinning(NamedTuple):
     def astype(self, dtype: Any) -> "Rebinning":
         return Rebinning(self.planes, *(table.astype(dtype) for table in self[1:]))
 
-    def __call__(self, counts: Scan, factors: Scan, background: Scan) -> Sinograms:
+    def __call__(self, counts: Bins, factors: Bins, background: Bins) -> Sinograms:
         """Correct and rebin. Factors and background may have axes of length 1."""
         counts, factors, background = (
             values if values.shape[1] == 1 else values[:, self.planes]
