@@ -88,7 +88,7 @@ def solve(
 
     found = survey(inputs.model, inputs.counts, 1, inputs.dtype)
     if beta is None:
-        share = float(effective_counts(inputs.model, found.total_counts)) / _AMPLE_COUNTS
+        share = float(effective_counts(inputs.model, inputs.counts)) / _AMPLE_COUNTS
         beta = _BETA if stored is not None else round(_BETA * min(1, max(_LEAST_SHARE, share)), 4)
     say("method", f"MAP, relative difference prior, beta {beta:g}")
     start = solvers.osem(model, counts, subsets, 1).image

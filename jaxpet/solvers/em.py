@@ -21,7 +21,7 @@ from jaxpet.solvers.inputs import checked_counts
 from jaxpet.solvers.iterate import Image, Iterate, Record, Stop, log_likelihood_of, multiplied
 from jaxpet.solvers.problem import Count, Method, Problem
 from jaxpet.solvers.result import Reconstruction, raise_on_failure
-from jaxpet.solvers.subsets import most_subsets, nested_order, safe_subsets, total_counts, warn_if_sparse
+from jaxpet.solvers.subsets import most_subsets, nested_order, safe_subsets, warn_if_sparse
 
 # About what clinical protocols take, and what `mlem` takes by default.
 DEFAULT_UPDATES = 48
@@ -178,9 +178,7 @@ def planned_osem(inputs: Inputs, subsets: int | None) -> tuple[Method, Problem]:
         method = EM(subsets=subsets)
         warn_if_sparse(inputs.model, inputs.counts, method.count(inputs.given_model))
         return method, pose(inputs, method, None)
-    safe = safe_subsets(
-        inputs.model, total_counts(inputs.counts, inputs.dtype), most_subsets(inputs.given_model)
-    )
+    safe = safe_subsets(inputs.model, inputs.counts, most_subsets(inputs.given_model))
     # The counts give a first answer. The subsets' sensitivities, which the run needs anyway, may lower it.
     while not is_traced(safe):
         problem = pose(inputs, method := _NestedEM(subsets=int(safe)), None)

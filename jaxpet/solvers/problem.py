@@ -141,7 +141,7 @@ def survey(model: Model, counts: Array | Term, subsets: int, dtype: Any) -> Surv
     total = total_counts(counts, dtype)
     level = uniform_image(model, jnp.where(total > 0, total, 1), whole).max()
     valid = inputs_are_valid(model, None if isinstance(counts, Term) else counts) & jnp.isfinite(whole).all()
-    background, safe = model.total_background().astype(dtype), safe_subsets(model, total, subsets, parts)
+    background, safe = model.total_background().astype(dtype), safe_subsets(model, counts, subsets, parts)
     return Survey(parts, whole, total, background, level, safe, valid)
 
 

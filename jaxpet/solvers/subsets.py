@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from jaxpet._arithmetic import ratio
 from jaxpet._checks import is_traced, whole_number
 from jaxpet.models import Model
-from jaxpet.physics.terms import Term
+from jaxpet.physics.terms import Term, expanded
 from jaxpet.solvers.inputs import zero_invalid
 
 # Each divides by 2 or 3 all the way down to 1, so that neighbours in `nested_order` merge into fewer subsets.
@@ -49,14 +49,14 @@ def most_subsets_of_views(views: int) -> int:
 
 @eqx.filter_jit
 def safe_subsets(
-    model: Model, total: Float[Array, ""], most: int, sensitivities: Float[Array, "subset ..."] | None = None
+    model: Model, counts: Array | Term, most: int, sensitivities: Float[Array, "subset ..."] | None = None
 ) -> Int[Array, ""]:
     """The largest divisor of `most` on the way down to 1 that leaves each subset enough counts.
 
     Given the sensitivities of the `most` subsets, each must also see its share of the image.
     """
     divisors = _divisors(most)
-    is_safe = jnp.array(divisors) <= effective_counts(model, total) / _ENOUGH_COUNTS
+    is_safe = jnp.array(divisors) <= effective_counts(model, counts) / _ENOUGH_COUNTS
     if sensitivities is not None and len(sensitivities) > 1:
         inside = jnp.broadcast_to(model.field_of_view(), sensitivities.shape[1:])
         whole, balance = jnp.sum(sensitivities.sum(axis=0), where=inside), []
@@ -67,9 +67,14 @@ def safe_subsets(
     return jnp.where(is_safe, jnp.array(divisors, jnp.int32), 1).max()
 
 
-def effective_counts(model: Model, total: Float[Array, ""]) -> Float[Array, ""]:
+@eqx.filter_jit
+def effective_counts(model: Model, counts: Array | Term) -> Float[Array, ""]:
     """The noise-equivalent counts through a voxel."""
+    total = total_counts(counts)
     signal = ratio(jnp.maximum(total - model.total_background(), 0), total)
+    if model.placement.is_list:
+        # A subset is a sample of the events, so one with a weight of 100 is still only one.
+        total = ratio(1, (ratio(zero_invalid(expanded(counts), total.dtype), total) ** 2).sum())
     return counts_through_voxel(model, total) * signal**2
 
 
