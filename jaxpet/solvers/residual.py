@@ -85,5 +85,5 @@ def _local_mean(image: Image) -> Image:
     for axis in range(image.ndim):
         padded = jnp.pad(image, [(_NEAR * (other == axis),) * 2 for other in range(image.ndim)], "edge")
         total = sum(jax.lax.slice_in_dim(padded, k, k + image.shape[axis], axis=axis) for k in range(width))
-        image = materialise(lambda total=total: total / width)
+        image = materialise(lambda total=total: jnp.divide(total, width))
     return image
